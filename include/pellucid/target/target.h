@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "pellucid/base/dtype.h"
+#include "pellucid/target/matrix.h"
+
+namespace pellucid {
+
+/// The source language that a target's programs are rendered in.
+enum class Language : std::uint8_t { C, Cuda };
+
+/// An engine that copies boxes of strided arrays in the background.
+struct CopyEngine {
+  int alignment = 0;  ///< Bytes that the start and every stride must be a multiple of. 0: there is no engine.
+  int max_rank = 0;
+  int max_box = 0;    ///< The longest side of a box, in elements.
+  int swizzle = 0;    ///< The bytes of a box's row.
+
+  explicit operator bool() const { return alignment != 0; }
+};
+
+/// What the compiler knows of a machine. Plain data, so code for any target is generated on any machine.
+struct Target {
+  std::string name;  ///< Such as "x86-avx512" or "sm_90a".
+  Language language = Language::C;
+
+  int processors = 1;   ///< Blocks that run at the same time without sharing a core.
+  int max_threads = 1;  ///< In a block.
+  int subgroup = 1;     ///< Threads that run in step and can exchange registers.
+  int max_cluster = 1;
+  std::int64_t local_bytes = 0;  ///< The most Local memory that a block may have.
+
+  int vector_bytes = 16;           ///< The widest load.
+  bool vector_arithmetic = false;  ///< Arithmetic works on whole vectors, which need no alignment and may be gated by lane.
+  int registers = 16;              ///< Of a thread: vectors with vector arithmetic, otherwise words.
+  int index_bits = 64;             ///< The narrowest scalar index that is worth using.
+  bool math_library = false;       ///< The float32 exp, log, tanh and erf of the language are as fast as our own.
+
+  std::int64_t l1_bytes = 0;
+  std::int64_t l2_bytes = 0;
+
+  CopyEngine copy_engine;
+  std::vector<MatrixRow> matrix;  ///< Best first.
+};
+
+/// The description of a typical machine of that kind. A device overwrites what it can measure, such as
+/// `processors`. Throws ValueError, listing the names, for one that is not known.
+Target target_named(std::string_view name);
+std::vector<std::string> target_names();
+
+/// Every field as text, for cache keys.
+std::string describe(const Target& target);
+
+}  // namespace pellucid

@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# One program for each folder of tests, named test_<folder>.
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM folders REPLACE "/.*" "")
+list(REMOVE_DUPLICATES folders)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(test_${folder} ${sources})
+  target_include_directories(test_${folder} PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_options(test_${folder} PRIVATE -O0)
+  target_link_libraries(test_${folder} PRIVATE pellucid fmt::fmt GTest::gtest_main)
+  add_test(NAME ${folder} COMMAND test_${folder})
+endforeach()
