@@ -1,0 +1,8 @@
+#pragma once
+
+/// Everything that a program needs to build and run models. The compiler's own headers are included one by one.
+
+#include "pellucid/nn/functions.h"
+#include "pellucid/nn/layers.h"
+#include "pellucid/nn/module.h"
+#include "pellucid/tensor/array.h"
