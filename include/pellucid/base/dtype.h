@@ -9,7 +9,21 @@ namespace pellucid {
 /// An element type. `Index` and `Void` exist only inside the compiler: an index is an integer that never
 /// wraps, whose width is chosen from its bounds, and `Void` is the type of a statement.
 enum class DType : std::uint8_t {
-  Bool, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64, Float16, BFloat16, Float32, Float64, Index, Void,
+  Bool,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  Index,
+  Void,
 };
 
 constexpr bool is_float(DType type) { return type >= DType::Float16 && type <= DType::Float64; }

@@ -99,8 +99,8 @@ struct StorageInfo {
   bool operator==(const StorageInfo&) const = default;
 };
 
-using Argument = std::variant<std::monostate, std::int64_t, double, Ints, std::string, Accuracy, LaunchAxis, Scope,
-                              SymbolInfo, BufferInfo, ReduceInfo, GridInfo, TileInfo, Layout, ViewInfo, RingInfo,
-                              MmaInfo, StorageInfo>;
+using Argument =
+    std::variant<std::monostate, std::int64_t, double, Ints, std::string, Accuracy, LaunchAxis, Scope, SymbolInfo,
+                 BufferInfo, ReduceInfo, GridInfo, TileInfo, Layout, ViewInfo, RingInfo, MmaInfo, StorageInfo>;
 
 }  // namespace pellucid::ir

@@ -86,6 +86,8 @@ class Node {
   [[nodiscard]] std::uint64_t hash() const;
   /// The extents of a tensor. Empty for a scalar.
   [[nodiscard]] const Nodes& shape() const;
+  /// The same as a Tuple, or null for a scalar. Equal shapes are the same node.
+  [[nodiscard]] const Node& shape_node() const;
   [[nodiscard]] int rank() const { return static_cast<int>(shape().size()); }
   [[nodiscard]] const Bounds& bounds() const;
   [[nodiscard]] std::int64_t min() const { return bounds().min; }
@@ -125,6 +127,7 @@ inline Type Node::type() const { return data_->type; }
 inline const Nodes& Node::sources() const { return data_->sources; }
 inline const Argument& Node::argument() const { return data_->argument; }
 inline std::uint64_t Node::hash() const { return data_->hash; }
+inline const Node& Node::shape_node() const { return data_->shape; }
 inline const Bounds& Node::bounds() const { return data_->bounds; }
 inline RangeSet Node::ranges() const { return data_->ranges; }
 inline std::size_t Node::use_count() const { return data_->references.load(std::memory_order_acquire); }

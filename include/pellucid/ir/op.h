@@ -29,7 +29,7 @@ enum class Op : std::uint8_t {
   Cos,
   Tanh,
   Erf,
-  Add,       ///< Integers wrap. An index never does.
+  Add,  ///< Integers wrap. An index never does.
   Sub,
   Mul,
   Div,       ///< Floats only.
@@ -38,18 +38,18 @@ enum class Op : std::uint8_t {
   Pow,       ///< Floats only.
   Max,       ///< NaN if either source is. Of two zeros, either one.
   Min,
-  And,       ///< Bools and integers, as are Or and Xor.
+  And,  ///< Bools and integers, as are Or and Xor.
   Or,
   Xor,
-  Shl,       ///< A count that is negative or not below the width gives 0, or the sign for a signed Shr.
+  Shl,  ///< A count that is negative or not below the width gives 0, or the sign for a signed Shr.
   Shr,
-  Lt,        ///< Gives a bool, as do Le and Eq. False if either source is NaN.
+  Lt,  ///< Gives a bool, as do Le and Eq. False if either source is NaN.
   Le,
   Eq,
-  Fma,       ///< (a, b, c): a * b + c, rounded once where the hardware can. No other multiply and add are fused.
-  Where,     ///< (condition, if true, if false)
-  Cast,      ///< To a float, rounds to nearest even. Float to integer truncates and saturates, and NaN gives 0.
-  Narrow,    ///< A Cast from float32 to 16 bits that may be left out while the value stays inside a kernel.
+  Fma,     ///< (a, b, c): a * b + c, rounded once where the hardware can. No other multiply and add are fused.
+  Where,   ///< (condition, if true, if false)
+  Cast,    ///< To a float, rounds to nearest even. Float to integer truncates and saturates, and NaN gives 0.
+  Narrow,  ///< A Cast from float32 to 16 bits that may be left out while the value stays inside a kernel.
   Bitcast,
 
   // ---- Tensor stage
@@ -68,9 +68,9 @@ enum class Op : std::uint8_t {
   // ---- Reductions. Their op is Add, Mul, Max or Min, and their type is never a 16-bit float.
   Reduce,  ///< Tensor: (x, shape) {ReduceInfo}, where reduced axes keep extent 1.
            ///< Kernel: (value, ranges...) {ReduceInfo}, which binds the ranges, also if they are in use around it.
-  Scan,    ///< Inclusive. Tensor: (x) {ReduceInfo}, along the last axis. Kernel: (value, range), up to the range's value.
-  Sort,    ///< The int64 position of each rank in a stable ascending sort of integer keys.
-           ///< Tensor: (keys), along the last axis. Kernel: (key, range), for the rank that is the range's value.
+  Scan,  ///< Inclusive. Tensor: (x) {ReduceInfo}, along the last axis. Kernel: (value, range), up to the range's value.
+  Sort,  ///< The int64 position of each rank in a stable ascending sort of integer keys.
+         ///< Tensor: (keys), along the last axis. Kernel: (key, range), for the rank that is the range's value.
   Attend,  ///< Kernel: (score, value, range): the sum of softmax(score) * value, and 0 if every score is -inf.
 
   // ---- Kernel stage and later
@@ -96,9 +96,9 @@ enum class Op : std::uint8_t {
   Map,      ///< (Group, row Range, column Range) {Layout}. Runs the group at each coordinate, in the thread that the
             ///< layout gives it to. No coordinate reads what another writes.
   Fold,     ///< (result Tile, source Tile) {ReduceInfo}. Reduces one axis of a register tile to extent 1.
-  View,     ///< (Param, offset, extents, strides) {ViewInfo}. A strided array for the copy engine. The last stride is 1.
-  CopyIn,   ///< (Tile, View, origin Tuple) {blocks of the cluster that copy the same tile}. Fills a shared tile from
-            ///< the view's last two axes, with zeros outside its extents.
+  View,    ///< (Param, offset, extents, strides) {ViewInfo}. A strided array for the copy engine. The last stride is 1.
+  CopyIn,  ///< (Tile, View, origin Tuple) {blocks of the cluster that copy the same tile}. Fills a shared tile from
+           ///< the view's last two axes, with zeros outside its extents.
   CopyOut,  ///< (Tile, View, origin Tuple). Writes a register tile to the view, except outside its extents.
   Mma,      ///< (accumulator Tile, a Tile, b Tile, accumulate) {MmaInfo}: accumulator = a b, plus itself if
             ///< `accumulate`. It may run in the background until an MmaWait.
@@ -109,7 +109,7 @@ enum class Op : std::uint8_t {
   Turn,     ///< (body). Runs the body. The block's matrix groups take turns at it, so that they fall out of step.
 
   // ---- Program stage
-  End,       ///< (Range). Closes a loop.
+  End,  ///< (Range). Closes a loop.
   Else,
   EndIf,
   Local,     ///< {StorageInfo}. Memory that a block's threads share.
@@ -127,17 +127,17 @@ enum class Op : std::uint8_t {
   SignalArrive,  ///< (signal[, rank of the cluster's block that holds it])
   SignalExpect,  ///< (signal) {bytes}. Arrives, and makes the phase wait for that many more copied bytes.
   SignalWait,    ///< (signal, parity). Returns once the current phase's parity differs from `parity`.
-  TeamSync,      ///< (id) {threads}. Waits until that many threads have synced or arrived at barrier `id`, from 1 to 15.
-  TeamArrive,    ///< (id) {threads}
-  BulkLoad,      ///< (Local address, View, signal, coordinates...) {blocks}. Copies one box, densely and swizzled. With
-                 ///< more than one block, to the same address and signal in each block of the cluster.
-  BulkStore,     ///< (Local address, View, coordinates...). Copies one box out, as a group of its own.
-  BulkWait,      ///< {groups}. Waits until at most that many of this thread's BulkStores still read their source.
-  ProxyFence,    ///< Makes this thread's stores to Local memory visible to copies and to matrix instructions.
-  MmaFence,      ///< (Registers...). Orders this thread's accesses to them before the matrix instructions that follow.
-  MmaIssue,      ///< (accumulator address, a address, b address, accumulate) {MmaInfo}. One matrix instruction.
-  MmaCommit,     ///< Closes a group of MmaIssues.
-  MmaWait,       ///< (Registers or Tiles...) {groups}. Waits until at most that many groups, or Mmas, still run.
+  TeamSync,    ///< (id) {threads}. Waits until that many threads have synced or arrived at barrier `id`, from 1 to 15.
+  TeamArrive,  ///< (id) {threads}
+  BulkLoad,    ///< (Local address, View, signal, coordinates...) {blocks}. Copies one box, densely and swizzled. With
+               ///< more than one block, to the same address and signal in each block of the cluster.
+  BulkStore,   ///< (Local address, View, coordinates...). Copies one box out, as a group of its own.
+  BulkWait,    ///< {groups}. Waits until at most that many of this thread's BulkStores still read their source.
+  ProxyFence,  ///< Makes this thread's stores to Local memory visible to copies and to matrix instructions.
+  MmaFence,    ///< (Registers...). Orders this thread's accesses to them before the matrix instructions that follow.
+  MmaIssue,    ///< (accumulator address, a address, b address, accumulate) {MmaInfo}. One matrix instruction.
+  MmaCommit,   ///< Closes a group of MmaIssues.
+  MmaWait,     ///< (Registers or Tiles...) {groups}. Waits until at most that many groups, or Mmas, still run.
   SetRegisters,  ///< {count}. Changes how many registers each thread of this matrix group owns.
 };
 

@@ -26,7 +26,8 @@ struct Digit {
 struct Layout {
   std::vector<Digit> slots;
   std::vector<Digit> threads;
-  /// In memory: 0, or the bytes of a row (32, 64 or 128) whose 16-byte chunks are XORed with bits 7 and up of the address.
+  /// In memory: 0, or the bytes of a row (32, 64 or 128) whose 16-byte chunks are XORed with bits 7 and up of the
+  /// address.
   int swizzle = 0;
 
   bool operator==(const Layout&) const = default;

@@ -24,7 +24,17 @@ struct Linear {
   /// Adds `factor` times `other`.
   void add(const Linear& other, std::int64_t factor = 1);
   [[nodiscard]] std::int64_t factor_of(const Node& atom) const;
+  /// Whether each term of `part`, its constant aside, is a term of this sum.
+  [[nodiscard]] bool contains(const Linear& part) const;
 };
+
+struct Division {
+  Linear quotient;
+  Linear rest;
+};
+
+/// Takes the multiples of `denominator` out of `numerator`, which equals quotient * denominator + rest.
+Division divide(const Linear& numerator, const Linear& denominator);
 
 /// The factors of a product, or the node itself.
 Nodes factors_of(const Node& product);

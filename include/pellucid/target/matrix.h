@@ -22,7 +22,7 @@ struct MatrixRow {
   DType operand = DType::Float32;
   DType accumulator = DType::Float32;
   int m = 1;
-  int n = 1;      ///< The instruction takes any multiple of this, up to `max_n`.
+  int n = 1;  ///< The instruction takes any multiple of this, up to `max_n`.
   int max_n = 1;
   int k = 1;
   int threads = 1;

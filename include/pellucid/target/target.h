@@ -17,8 +17,8 @@ enum class Language : std::uint8_t { C, Cuda };
 struct CopyEngine {
   int alignment = 0;  ///< Bytes that the start and every stride must be a multiple of. 0: there is no engine.
   int max_rank = 0;
-  int max_box = 0;    ///< The longest side of a box, in elements.
-  int swizzle = 0;    ///< The bytes of a box's row.
+  int max_box = 0;  ///< The longest side of a box, in elements.
+  int swizzle = 0;  ///< The bytes of a box's row.
 
   explicit operator bool() const { return alignment != 0; }
 };
@@ -34,11 +34,13 @@ struct Target {
   int max_cluster = 1;
   std::int64_t local_bytes = 0;  ///< The most Local memory that a block may have.
 
-  int vector_bytes = 16;           ///< The widest load.
-  bool vector_arithmetic = false;  ///< Arithmetic works on whole vectors, which need no alignment and may be gated by lane.
-  int registers = 16;              ///< Of a thread: vectors with vector arithmetic, otherwise words.
-  int index_bits = 64;             ///< The narrowest scalar index that is worth using.
-  bool math_library = false;       ///< The float32 exp, log, tanh and erf of the language are as fast as our own.
+  int vector_bytes = 16;  ///< The widest load.
+  bool vector_arithmetic =
+      false;                  ///< Arithmetic works on whole vectors, which need no alignment and may be gated by lane.
+  int registers = 16;         ///< Of a thread: vectors with vector arithmetic, otherwise words.
+  int index_bits = 64;        ///< The narrowest scalar index that is worth using.
+  bool math_library = false;  ///< The float32 exp, log, tanh and erf of the language are as fast as our own.
+  bool half_conversions = false;  ///< The hardware converts between float32 and both 16-bit floats.
 
   std::int64_t l1_bytes = 0;
   std::int64_t l2_bytes = 0;

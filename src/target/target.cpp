@@ -1,0 +1,111 @@
+#include "pellucid/target/target.h"
+
+#include "base/fail.h"
+
+namespace pellucid {
+namespace {
+
+constexpr std::int64_t kKiB = 1024;
+
+/// A block of `rows` by `vectors` accumulators, which with one operand's vectors fills the register file.
+std::vector<MatrixRow> fma_rows(int rows, int vectors, int vector_bytes) {
+  std::vector<MatrixRow> table;
+  for (const DType type : {DType::Float32, DType::Float64}) {
+    const int lanes = vector_bytes / size_of(type);
+    table.push_back(
+        {.name = "fma", .operand = type, .accumulator = type, .m = rows, .n = lanes, .max_n = vectors * lanes});
+  }
+  return table;
+}
+
+Target processor(std::string name, int vector_bytes, int registers, std::int64_t l2_bytes) {
+  return {.name = std::move(name),
+          .language = Language::C,
+          .processors = 8,
+          .local_bytes = 8192 * kKiB,
+          .vector_bytes = vector_bytes,
+          .vector_arithmetic = true,
+          .registers = registers,
+          .l1_bytes = 32 * kKiB,
+          .l2_bytes = l2_bytes,
+          .matrix = fma_rows(6, registers / 8, vector_bytes)};
+}
+
+Target nvidia(std::string name, int processors, std::int64_t local_bytes, std::int64_t l2_bytes) {
+  return {.name = std::move(name),
+          .language = Language::Cuda,
+          .processors = processors,
+          .max_threads = 1024,
+          .subgroup = 32,
+          .local_bytes = local_bytes,
+          .vector_bytes = 16,
+          .registers = 255,
+          .index_bits = 32,
+          .math_library = true,
+          .half_conversions = true,
+          .l1_bytes = 128 * kKiB,
+          .l2_bytes = l2_bytes,
+          .matrix = fma_rows(8, 2, 16)};
+}
+
+Target hopper() {
+  Target target = nvidia("sm_90a", 132, 227 * kKiB, 51200 * kKiB);
+  target.max_cluster = 2;
+  target.copy_engine = {.alignment = 16, .max_rank = 5, .max_box = 256, .swizzle = 128};
+  for (const DType operand : {DType::Float16, DType::BFloat16}) {
+    target.matrix.insert(target.matrix.begin(), {.name = "wgmma",
+                                                 .scope = MatrixScope::Group,
+                                                 .operand = operand,
+                                                 .m = 64,
+                                                 .n = 8,
+                                                 .max_n = 256,
+                                                 .k = 16,
+                                                 .threads = 128,
+                                                 .fixed_order = false});
+  }
+  return target;
+}
+
+const std::vector<Target>& targets() {
+  static const std::vector<Target> all{
+      processor("x86-avx512", 64, 32, 1024 * kKiB),  processor("x86-avx2", 32, 16, 512 * kKiB),
+      processor("generic", 16, 16, 256 * kKiB),      hopper(),
+      nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB),
+  };
+  return all;
+}
+
+}  // namespace
+
+Target target_named(std::string_view name) {
+  std::string known;
+  for (const Target& target : targets()) {
+    if (target.name == name) return target;
+    known += (known.empty() ? "" : ", ") + target.name;
+  }
+  fail<ValueError>("unknown target '{}'. The targets are: {}", name, known);
+}
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const Target& target : targets()) names.push_back(target.name);
+  return names;
+}
+
+std::string describe(const Target& target) {
+  const CopyEngine& engine = target.copy_engine;
+  std::string text = fmt::format(
+      "{} language={} processors={} threads={} subgroup={} cluster={} local={} vector={} arithmetic={} registers={} "
+      "index={} math={} halves={} l1={} l2={} copy={}/{}/{}/{}",
+      target.name, static_cast<int>(target.language), target.processors, target.max_threads, target.subgroup,
+      target.max_cluster, target.local_bytes, target.vector_bytes, target.vector_arithmetic, target.registers,
+      target.index_bits, target.math_library, target.half_conversions, target.l1_bytes, target.l2_bytes,
+      engine.alignment, engine.max_rank, engine.max_box, engine.swizzle);
+  for (const MatrixRow& row : target.matrix) {
+    text += fmt::format(" {}:{}:{}:{}:{}x{}..{}x{}:{}:{}", row.name, static_cast<int>(row.scope), name_of(row.operand),
+                        name_of(row.accumulator), row.m, row.n, row.max_n, row.k, row.threads, row.fixed_order);
+  }
+  return text;
+}
+
+}  // namespace pellucid
