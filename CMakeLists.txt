@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(pellucid VERSION 0.1.0 LANGUAGES CXX)
 
+option(PELLUCID_BUILD_CLI "Build the pellucid program" ${PROJECT_IS_TOP_LEVEL})
 option(PELLUCID_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,12 +21,40 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE PELLUCID_SOURCES CONFIGURE_DEPENDS src/*.cpp)
-add_library(pellucid ${PELLUCID_SOURCES})
+file(GLOB_RECURSE PELLUCID_CORE_SOURCES CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/formats/*.cpp src/models/*.cpp)
+list(REMOVE_ITEM PELLUCID_CORE_SOURCES ${PELLUCID_MODEL_SOURCES})
+
+# pellucid::core is the compiler, the runtime and Tensor.
+add_library(pellucid_core ${PELLUCID_CORE_SOURCES})
+add_library(pellucid::core ALIAS pellucid_core)
+target_compile_features(pellucid_core PUBLIC cxx_std_20)
+target_include_directories(pellucid_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_link_libraries(pellucid_core PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+
+# pellucid::pellucid adds files and models. It opens libcurl at run time and prefers archives of the other
+# libraries, so that a program starts on a machine that has none of them.
+find_package(nlohmann_json REQUIRED)
+find_path(PELLUCID_CURL_HEADERS curl/curl.h REQUIRED)
+find_path(PELLUCID_PCRE2_HEADERS pcre2.h REQUIRED)
+find_path(PELLUCID_UTF8PROC_HEADERS utf8proc.h REQUIRED)
+find_library(PELLUCID_PCRE2 NAMES libpcre2-8.a pcre2-8 NAMES_PER_DIR REQUIRED)
+find_library(PELLUCID_UTF8PROC NAMES libutf8proc.a utf8proc NAMES_PER_DIR REQUIRED)
+
+add_library(pellucid ${PELLUCID_MODEL_SOURCES})
 add_library(pellucid::pellucid ALIAS pellucid)
-target_compile_features(pellucid PUBLIC cxx_std_20)
-target_include_directories(pellucid PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(pellucid PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(pellucid PRIVATE src)
+target_include_directories(pellucid SYSTEM PRIVATE
+  ${PELLUCID_CURL_HEADERS} ${PELLUCID_PCRE2_HEADERS} ${PELLUCID_UTF8PROC_HEADERS})
+target_link_libraries(pellucid
+  PUBLIC pellucid_core
+  PRIVATE fmt::fmt nlohmann_json::nlohmann_json ${PELLUCID_PCRE2} ${PELLUCID_UTF8PROC} ${CMAKE_DL_LIBS})
+# Inside a shared library, their symbols must not meet those of another copy in the process.
+target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8proc.a)
+
+if(PELLUCID_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
 
 if(PELLUCID_BUILD_TESTS)
   enable_testing()

@@ -2,6 +2,8 @@
 
 /// Everything that a program needs to build and run models. The compiler's own headers are included one by one.
 
+#include "pellucid/formats/safetensors.h"
+#include "pellucid/models/model.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/nn/layers.h"
 #include "pellucid/nn/module.h"

@@ -1,0 +1,217 @@
+#include "formats/file.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace pellucid::formats {
+namespace {
+
+[[noreturn]] void fail_to(std::string_view action, const std::string& path) {
+  fail<FileError>("cannot {} {}: {}", action, path, std::generic_category().message(errno));
+}
+
+template <class Call>
+auto until_not_interrupted(const Call& call) {
+  for (;;) {
+    const auto result = call();
+    if (result >= 0 || errno != EINTR) return result;
+  }
+}
+
+bool has_type(const std::string& path, mode_t type) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == type;
+}
+
+// The clock keeps the name apart from one that a killed process with the same id left behind.
+std::string temporary_beside(const std::string& path) {
+  static std::atomic<unsigned> count = 0;
+  return fmt::format("{}/.pellucid-{}-{}-{:x}.tmp", folder_of(path), ::getpid(), count++,
+                     std::chrono::system_clock::now().time_since_epoch().count());
+}
+
+}  // namespace
+
+File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+File File::to_read(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) fail_to("open", path);
+  File file(descriptor, path);
+  if (!is_file(path)) fail<FileError>("cannot read {}: it is not a regular file", path);
+  return file;
+}
+
+File File::to_append(const std::string& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail_to("write", path);
+  return {descriptor, path};
+}
+
+std::uint64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail_to("read", path_);
+  return status.st_size;
+}
+
+void File::read(std::uint64_t offset, std::span<std::byte> into) const {
+  while (!into.empty()) {
+    const ssize_t count = until_not_interrupted(
+        [&] { return ::pread(descriptor_, into.data(), into.size(), static_cast<off_t>(offset)); });
+    if (count < 0) fail_to("read", path_);
+    if (count == 0) fail<FileError>("{} was cut short while it was being read", path_);
+    offset += count;
+    into = into.subspan(count);
+  }
+}
+
+std::string File::read(std::uint64_t offset, std::size_t size) const {
+  std::string bytes(size, '\0');
+  read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+std::shared_ptr<std::byte> File::map(std::uint64_t offset, std::size_t size) const {
+  const std::size_t lead = offset % ::sysconf(_SC_PAGESIZE);
+  const std::size_t length = lead + size;
+  // Writable, so that a consumer of shared memory that writes to it gets its own page and not a signal.
+  void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_,
+                       static_cast<off_t>(offset - lead));
+  if (start == MAP_FAILED) return nullptr;
+  return {static_cast<std::byte*>(start) + lead, [start, length](std::byte*) { ::munmap(start, length); }};
+}
+
+void File::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = until_not_interrupted([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
+    if (count < 0) fail_to("write", path_);
+    bytes.remove_prefix(count);
+  }
+}
+
+void File::clear() {
+  if (::ftruncate(descriptor_, 0) != 0) fail_to("write", path_);
+}
+
+void File::sync() {
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write", path_);
+}
+
+void File::lock() {
+  if (until_not_interrupted([&] { return ::flock(descriptor_, LOCK_EX); }) != 0) fail_to("lock", path_);
+}
+
+AtomicFile::AtomicFile(const std::string& path) : temporary_(temporary_beside(path)), file_(create(temporary_, path)) {}
+
+File AtomicFile::create(const std::string& temporary, const std::string& path) {
+  struct stat replaced{};
+  const bool exists = ::stat(path.c_str(), &replaced) == 0;
+  if (exists && !S_ISREG(replaced.st_mode)) fail<FileError>("cannot write {}: it is not a regular file", path);
+  const mode_t mode = exists ? replaced.st_mode & 0777 : 0666;
+  const int descriptor = ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor < 0) fail_to("write", path);
+  return {descriptor, path};
+}
+
+AtomicFile::~AtomicFile() {
+  if (!temporary_.empty()) ::unlink(temporary_.c_str());
+}
+
+void AtomicFile::commit() {
+  file_.sync();
+  rename_file(temporary_, file_.path());
+  temporary_.clear();
+}
+
+bool is_file(const std::string& path) { return has_type(path, S_IFREG); }
+
+bool is_folder(const std::string& path) { return has_type(path, S_IFDIR); }
+
+std::string folder_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
+}
+
+std::vector<std::string> list_folder(const std::string& path) {
+  const std::unique_ptr<DIR, void (*)(DIR*)> folder(::opendir(path.c_str()), [](DIR* open) { ::closedir(open); });
+  if (!folder) fail_to("list", path);
+  std::vector<std::string> names;
+  while (const dirent* entry = ::readdir(folder.get())) {
+    if (is_plain_name(entry->d_name)) names.emplace_back(entry->d_name);
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+void make_folders(const std::string& path) {
+  for (std::size_t end = 0; end != std::string::npos;) {
+    end = path.find('/', end + 1);
+    const std::string folder = path.substr(0, end);
+    if (!is_folder(folder) && ::mkdir(folder.c_str(), 0777) != 0 && (errno != EEXIST || !is_folder(folder))) {
+      fail_to("create the folder", folder);
+    }
+  }
+}
+
+void rename_file(const std::string& from, const std::string& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_to("write", to);
+}
+
+std::string read_file(const std::string& path, std::uint64_t limit) {
+  const File file = File::to_read(path);
+  const std::uint64_t size = file.size();
+  if (size > limit) fail<FileError>("{} has {} bytes, and the limit for such a file is {}", path, size, limit);
+  std::string contents = file.read(0, size);
+  refuse_lfs_pointer(path, contents);
+  return contents;
+}
+
+void write_file(const std::string& path, std::string_view contents) {
+  AtomicFile file(path);
+  file.append(contents);
+  file.commit();
+}
+
+void refuse_lfs_pointer(const std::string& path, std::string_view start) {
+  if (start.starts_with("version https://git-lfs")) {
+    fail<FileError>("{} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.", path);
+  }
+}
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." &&
+         std::none_of(name.begin(), name.end(), [](unsigned char c) { return c == '/' || c < ' '; });
+}
+
+std::string quoted(std::string_view text) {
+  constexpr std::size_t kLongest = 160;
+  std::size_t end = std::min(text.size(), kLongest);
+  while (end > 0 && end < text.size() && (text[end] & 0xC0) == 0x80) --end;
+  std::string result = "\"";
+  for (const unsigned char c : text.substr(0, end)) {
+    result += c < ' ' || c == 0x7F ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
+  }
+  return result + (end < text.size() ? "...\"" : "\"");
+}
+
+}  // namespace pellucid::formats

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pellucid::formats {
+
+/// An open file. Every failure is a FileError that names the path and the system's reason.
+class File {
+ public:
+  static File to_read(const std::string& path);
+  /// Creates the file if it is missing.
+  static File to_append(const std::string& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  const std::string& path() const { return path_; }
+  std::uint64_t size() const;
+
+  /// Fills all of `into`. Several threads may read at once.
+  void read(std::uint64_t offset, std::span<std::byte> into) const;
+  std::string read(std::uint64_t offset, std::size_t size) const;
+
+  /// Maps a part of the file privately, until the result is dropped. Null if the system refuses.
+  std::shared_ptr<std::byte> map(std::uint64_t offset, std::size_t size) const;
+
+  void append(std::string_view bytes);
+  void clear();
+  void sync();
+
+  /// Waits for an exclusive advisory lock, which ends when the file is closed or the process dies.
+  void lock();
+
+ private:
+  friend class AtomicFile;
+  File(int descriptor, std::string path);
+
+  int descriptor_;
+  std::string path_;
+};
+
+/// A file that replaces `path` whole on `commit`, and otherwise leaves it as it was.
+class AtomicFile {
+ public:
+  explicit AtomicFile(const std::string& path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void append(std::string_view bytes) { file_.append(bytes); }
+  void commit();
+
+ private:
+  static File create(const std::string& temporary, const std::string& path);
+
+  std::string temporary_;
+  File file_;
+};
+
+/// Both follow symbolic links.
+bool is_file(const std::string& path);
+bool is_folder(const std::string& path);
+
+/// The path up to its last slash, or ".".
+std::string folder_of(const std::string& path);
+
+/// The names in a folder, sorted.
+std::vector<std::string> list_folder(const std::string& path);
+
+/// Creates a folder and any that are missing above it.
+void make_folders(const std::string& path);
+
+void rename_file(const std::string& from, const std::string& to);
+
+/// Refuses a file of more than `limit` bytes, and a Git LFS pointer.
+std::string read_file(const std::string& path, std::uint64_t limit);
+void write_file(const std::string& path, std::string_view contents);
+
+/// Throws if `start`, the first bytes of a file, are those of a Git LFS pointer.
+void refuse_lfs_pointer(const std::string& path, std::string_view start);
+
+/// Whether a name from a file or a server is one path component, so that it cannot lead out of its folder.
+bool is_plain_name(std::string_view name);
+
+/// Text from a file or a server, in quotes, made short and safe for a one-line message.
+std::string quoted(std::string_view text);
+
+}  // namespace pellucid::formats
