@@ -1,0 +1,19 @@
+#pragma once
+
+#include "backends/cuda/context.h"
+#include "pellucid/device/backend.h"
+
+namespace pellucid::cuda {
+
+/// A tensor map cannot have an extent of 0, so an empty view is a single element of one of these instead.
+struct EmptyViews {
+  void* zeros = nullptr;  ///< For loads.
+  void* sink = nullptr;   ///< For stores.
+};
+
+std::unique_ptr<LoadedModule> load_cubin(Context& context, const Binary& binary, EmptyViews empty);
+
+/// The nodes' kernels come from load_cubin().
+std::unique_ptr<NativeGraph> record_graph(Context& context, std::span<const NativeGraph::Node> nodes);
+
+}  // namespace pellucid::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "pellucid/runtime/executable.h"
+
+/// The two kinds of executable.
+namespace pellucid {
+
+/// Launches compiled kernels.
+ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device);
+
+/// Hands the tensor stage to a back end that evaluates it.
+ExecutablePtr make_evaluation(const ir::Node& outputs, Device& device);
+
+/// `inputs[slot]`. Throws unless it is on the device and has at least `elements` of that type.
+const BufferPtr& checked_input(std::span<const BufferPtr> inputs, std::size_t slot, const Device& device, DType dtype,
+                               std::int64_t elements);
+
+/// The number of elements of a tensor, as an index expression.
+ir::Node element_count(const ir::Node& tensor);
+
+}  // namespace pellucid

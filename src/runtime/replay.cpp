@@ -1,0 +1,357 @@
+#include <algorithm>
+
+#include "base/fail.h"
+#include "device/formulas.h"
+#include "device/timeline.h"
+#include "pellucid/base/decisions.h"
+#include "pellucid/device/graph.h"
+#include "runtime/executables.h"
+#include "runtime/profiling.h"
+
+namespace pellucid {
+namespace {
+
+using Kind = PlannedBuffer::Kind;
+using Place = std::uint32_t;  // Of a value among the formulas.
+
+constexpr std::size_t kRegionAlignment = 256;
+constexpr std::size_t kLargestRegion = std::size_t{1} << 48;
+
+struct Memory {
+  std::byte* address = nullptr;
+  std::size_t bytes = 0;
+
+  bool operator==(const Memory&) const = default;
+};
+
+/// What one call at a time works in. It remembers the last call, so that the next does only what has changed.
+struct Frame {
+  LaunchGraph graph;
+  Formulas::Values values;
+  bool evaluated = false;  ///< The values, and the graph's scalars and grids, follow from the symbols in `values`.
+
+  std::vector<Memory> memory;           ///< For each planned buffer.
+  bool inputs_apart = false;            ///< No overwritten input in `memory` shares bytes with another.
+  std::vector<std::size_t> capacities;  ///< Of the regions. They only grow, so that their addresses stay put.
+  std::vector<std::size_t> offsets;
+  std::size_t arena_bytes = 0;
+};
+
+class Arena {
+ public:
+  Arena(ReusingAllocator& allocator, std::size_t bytes)
+      : allocator_(&allocator), memory_(bytes == 0 ? Allocation{} : allocator.take_arena(bytes)) {}
+  ~Arena() {
+    if (memory_.bytes != 0) allocator_->return_arena(memory_);
+  }
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
+  [[nodiscard]] std::byte* at(std::size_t offset) const {
+    return static_cast<std::byte*>(allocator_->inner().address(memory_, offset));
+  }
+
+ private:
+  ReusingAllocator* allocator_;
+  Allocation memory_;
+};
+
+class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
+ public:
+  Replay(Compiled compiled, const ir::Node& outputs, Device& device);
+
+  [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs,
+                                           const ir::Bindings& bindings) const override;
+  [[nodiscard]] Device& device() const override { return *device_; }
+  [[nodiscard]] const Compiled* compiled() const override { return plan_.get(); }
+
+ private:
+  struct Kernel {
+    DeviceProgram program;
+    std::vector<Place> scalars;
+    Place blocks = 0;
+  };
+  struct Output {
+    DType dtype;
+    Place size;
+  };
+  /// Gives the frame back however the call ends.
+  struct Return {
+    const Replay* owner;
+    void operator()(Frame* frame) const;
+  };
+
+  void load_kernels();
+  [[nodiscard]] std::unique_ptr<Frame, Return> take_frame() const;
+  void bind_symbols(Frame& frame, const ir::Bindings& bindings) const;
+  void lay_out_regions(Frame& frame) const;
+  [[nodiscard]] std::vector<BufferPtr> bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const;
+  void separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) const;
+  void replace_by_copy(BufferPtr& input, std::size_t index, const char* because) const;
+  [[nodiscard]] OutcomePtr launch(Frame& frame, const ir::Bindings& bindings) const;
+  void launch_profiled(Frame& frame, std::size_t begin, std::size_t end, ProfiledCall& call) const;
+
+  Device* device_;
+  std::shared_ptr<const Compiled> plan_;
+  Formulas formulas_;
+  std::vector<Kernel> kernels_;
+  std::vector<Place> requirements_;
+  std::vector<Place> region_bytes_;
+  std::vector<Place> sizes_;  ///< The elements of each planned buffer.
+  std::vector<bool> written_;
+  std::vector<Output> outputs_;
+  std::size_t first_overwrite_;  ///< The first launch that writes to an input, or the number of launches.
+
+  mutable ForkSafeMutex mutex_;
+  mutable std::vector<std::unique_ptr<Frame>> idle_frames_;
+};
+
+Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device)
+    : device_(&device),
+      plan_(std::make_shared<Compiled>(std::move(compiled))),
+      formulas_(plan_->symbols),
+      written_(plan_->buffers.size()),
+      first_overwrite_(plan_->launches.size()) {
+  for (const Decision& decision : plan_->decisions) publish(decision);
+  for (const CompiledKernel& kernel : plan_->kernels) {
+    for (const Decision& decision : kernel.decisions) publish(decision);
+  }
+  load_kernels();
+
+  for (const Requirement& each : plan_->requirements) requirements_.push_back(formulas_.add(each.condition));
+  for (const ir::Node& bytes : plan_->scratch_bytes) region_bytes_.push_back(formulas_.add(bytes));
+  for (const PlannedBuffer& buffer : plan_->buffers) sizes_.push_back(formulas_.add(buffer.elements));
+  for (const ir::Node& output : outputs.sources())
+    outputs_.push_back({output.dtype(), formulas_.add(element_count(output))});
+  for (std::size_t i = 0; i < plan_->launches.size(); ++i) {
+    for (const int slot : plan_->launches[i].written) {
+      const int buffer = plan_->launches[i].buffers.at(slot);
+      written_.at(buffer) = true;
+      if (plan_->buffers[buffer].kind == Kind::Input) first_overwrite_ = std::min(first_overwrite_, i);
+    }
+  }
+}
+
+void Replay::load_kernels() {
+  std::vector<AdmittedKernel> admitted;
+  for (const CompiledKernel& kernel : plan_->kernels) admitted.push_back(admit({plan_, &kernel}, *device_));
+  for (const DeviceProgram& program : compile_programs(admitted)) {
+    Kernel& kernel = kernels_.emplace_back(Kernel{program, {}, formulas_.add(program.kernel().program.blocks)});
+    for (const ir::Node& symbol : program.admitted().symbols()) kernel.scalars.push_back(formulas_.add(symbol));
+  }
+}
+
+void Replay::Return::operator()(Frame* frame) const {
+  const std::lock_guard lock(owner->mutex_);
+  owner->idle_frames_.emplace_back(frame);
+}
+
+std::unique_ptr<Frame, Replay::Return> Replay::take_frame() const {
+  if (const std::lock_guard lock(mutex_); !idle_frames_.empty()) {
+    Frame* frame = idle_frames_.back().release();
+    idle_frames_.pop_back();
+    return {frame, {this}};
+  }
+  auto frame = std::make_unique<Frame>(Frame{.graph = LaunchGraph(*device_), .values = formulas_.initial()});
+  for (const Launch& launch : plan_->launches) frame->graph.add_kernel(kernels_.at(launch.kernel).program);
+  frame->memory.resize(plan_->buffers.size());
+  frame->capacities.resize(region_bytes_.size());
+  frame->offsets.resize(region_bytes_.size());
+  return {frame.release(), {this}};
+}
+
+void Replay::bind_symbols(Frame& frame, const ir::Bindings& bindings) const {
+  for (std::size_t i = 0; i < plan_->symbols.size(); ++i) {
+    const ir::Scalar value = checked_value(plan_->symbols[i], bindings);
+    if (std::exchange(frame.values[i], value) != value) frame.evaluated = false;
+  }
+  if (frame.evaluated) return;
+
+  formulas_.evaluate(frame.values);
+  for (std::size_t i = 0; i < requirements_.size(); ++i) {
+    if (frame.values[requirements_[i]].integer() != 0) continue;
+    std::string message = plan_->requirements[i].message;
+    for (const ir::Node& symbol : ir::find_all(plan_->requirements[i].condition, ir::Op::Symbol)) {
+      message += fmt::format("; {} is {}", symbol.as<ir::SymbolInfo>().name, checked_value(symbol, bindings).integer());
+    }
+    throw ValueError(message);
+  }
+  for (std::size_t step = 0; step < plan_->launches.size(); ++step) {
+    const Kernel& kernel = kernels_[plan_->launches[step].kernel];
+    for (std::size_t i = 0; i < kernel.scalars.size(); ++i)
+      frame.graph.set_scalar(step, i, frame.values[kernel.scalars[i]]);
+    frame.graph.set_blocks(step, frame.values[kernel.blocks].integer());
+  }
+  lay_out_regions(frame);
+  frame.evaluated = true;
+}
+
+void Replay::lay_out_regions(Frame& frame) const {
+  frame.arena_bytes = 0;
+  for (std::size_t i = 0; i < region_bytes_.size(); ++i) {
+    const auto bytes = static_cast<std::size_t>(std::max<std::int64_t>(frame.values[region_bytes_[i]].integer(), 1));
+    if (bytes > kLargestRegion) fail<MemoryError>("no device has room for a temporary of {} bytes", bytes);
+    // A size class, so that a region that grows a little with each call moves the others only now and then.
+    const std::size_t wanted = ReusingAllocator::size_class(bytes);
+    frame.capacities[i] = std::max(frame.capacities[i], (wanted + kRegionAlignment - 1) & ~(kRegionAlignment - 1));
+    frame.offsets[i] = frame.arena_bytes;
+    frame.arena_bytes += frame.capacities[i];
+  }
+}
+
+void Replay::replace_by_copy(BufferPtr& input, std::size_t index, const char* because) const {
+  publish({.site = "memory",
+           .op = fmt::format("input {}", plan_->buffers[index].index),
+           .chose = "a copy",
+           .instead_of = "using it in place",
+           .because = because,
+           .required = static_cast<std::int64_t>(input->bytes()),
+           .slow_path = true});
+  BufferPtr copy = device_->create_buffer(input->size(), input->dtype());
+  copy->copy_from(*input);
+  input = std::move(copy);
+}
+
+/// The result has an entry for each input and result among the planned buffers.
+std::vector<BufferPtr> Replay::bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const {
+  const std::size_t alignment = device_->backend().traits().alignment;
+  std::vector<BufferPtr> buffers(plan_->buffers.size());
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const PlannedBuffer& planned = plan_->buffers[i];
+    const std::int64_t size = frame.values[sizes_[i]].integer();
+    BufferPtr& buffer = buffers[i];
+    if (planned.kind == Kind::Result) {
+      buffer = device_->create_buffer(size, planned.dtype);
+    } else if (planned.kind == Kind::Input) {
+      buffer = checked_input(inputs, planned.index, *device_, planned.dtype, size);
+      if (written_[i] && buffer->spec().read_only) replace_by_copy(buffer, i, "it is read-only");
+      if ((reinterpret_cast<std::uintptr_t>(buffer->address()) & (alignment - 1)) != 0) {
+        replace_by_copy(buffer, i, "it is not aligned");
+      }
+    } else {
+      continue;
+    }
+    const Memory memory{static_cast<std::byte*>(buffer->address()), buffer->bytes()};
+    if (std::exchange(frame.memory[i], memory) != memory && planned.kind == Kind::Input) frame.inputs_apart = false;
+  }
+  if (!frame.inputs_apart && first_overwrite_ < plan_->launches.size()) separate_inputs(frame, buffers);
+  return buffers;
+}
+
+void Replay::separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) const {
+  std::vector<std::size_t> order;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (plan_->buffers[i].kind == Kind::Input && frame.memory[i].bytes != 0) order.push_back(i);
+  }
+  const auto start_of = [&](std::size_t i) { return reinterpret_cast<std::uintptr_t>(frame.memory[i].address); };
+  std::ranges::sort(order, {}, start_of);
+
+  std::vector<std::size_t> shared;
+  std::uintptr_t covered = 0;
+  for (std::size_t at = 0; at < order.size(); ++at) {
+    const std::size_t i = order[at];
+    const std::uintptr_t end = start_of(i) + frame.memory[i].bytes;
+    if (written_[i] && (start_of(i) < covered || (at + 1 < order.size() && start_of(order[at + 1]) < end))) {
+      shared.push_back(i);
+    }
+    covered = std::max(covered, end);
+  }
+  std::ranges::sort(shared);
+  for (const std::size_t i : shared) {
+    replace_by_copy(buffers[i], i, "another input shares its memory");
+    frame.memory[i].address = static_cast<std::byte*>(buffers[i]->address());
+  }
+  frame.inputs_apart = true;
+}
+
+void Replay::launch_profiled(Frame& frame, std::size_t begin, std::size_t end, ProfiledCall& call) const {
+  const auto estimate = [&](const ir::Node& count) {
+    if (!count) return 0.0;
+    const ir::Scalar value = ir::evaluate(count, call.bindings);
+    return is_float(count.dtype()) ? value.real() : static_cast<double>(value.integer());
+  };
+  for (std::size_t step = begin; step < end; ++step) {
+    if (frame.graph.blocks(step) <= 0) continue;
+    const DeviceProgram& program = kernels_[plan_->launches[step].kernel].program;
+    const double start = seconds_since_profile_began();
+    const double seconds = frame.graph.time(step);
+    call.launches.push_back({static_cast<int>(step), program.kernel().program.name, plan_->launches[step].ops,
+                             frame.graph.blocks(step), program.kernel().program.threads, start, seconds,
+                             estimate(program.kernel().operations), estimate(program.kernel().bytes), program.stats()});
+  }
+}
+
+/// Returns the outcome of the call, if it has an error word.
+OutcomePtr Replay::launch(Frame& frame, const ir::Bindings& bindings) const {
+  std::optional<Arena> arena;
+  try {
+    arena.emplace(device_->allocator(), frame.arena_bytes);
+  } catch (const MemoryError&) {
+    // The next call must not inherit regions that were too large.
+    std::ranges::fill(frame.capacities, 0);
+    frame.evaluated = false;
+    throw;
+  }
+  std::optional<Timeline::ErrorWord> word;
+  for (std::size_t i = 0; i < plan_->buffers.size(); ++i) {
+    const PlannedBuffer& planned = plan_->buffers[i];
+    if (planned.kind == Kind::Temporary) {
+      frame.memory[i] = {arena->at(frame.offsets[planned.index]),
+                         static_cast<std::size_t>(frame.values[region_bytes_[planned.index]].integer())};
+    } else if (planned.kind == Kind::ErrorWord) {
+      if (!word) word.emplace(device_->timeline());
+      frame.memory[i] = {static_cast<std::byte*>(word->address()), sizeof(std::int32_t)};
+    }
+  }
+  const std::size_t count = plan_->launches.size();
+  for (std::size_t step = 0; step < count; ++step) {
+    const std::vector<int>& slots = plan_->launches[step].buffers;
+    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+      frame.graph.set_address(step, slot, frame.memory[slots[slot]].address, frame.memory[slots[slot]].bytes);
+    }
+  }
+
+  std::optional<ProfiledCall> profiled;
+  if (is_profiling()) profiled = ProfiledCall{shared_from_this(), bindings, {}};
+  const auto run_steps = [&](std::size_t begin, std::size_t end) {
+    profiled ? launch_profiled(frame, begin, end, *profiled) : frame.graph.replay(begin, end);
+  };
+  // Where the word can be read without waiting, a bad index stops the call while the caller's inputs are still whole.
+  const std::size_t pause = word && !device_->backend().traits().queues ? first_overwrite_ : 0;
+  if (pause != 0) {
+    run_steps(0, pause);
+    if (word->is_set()) fail_index_out_of_range();
+  }
+  run_steps(pause, count);
+  if (profiled) add_to_profile(*profiled);
+  return word ? word->outcome() : nullptr;
+}
+
+std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
+  const auto frame = take_frame();
+  bind_symbols(*frame, bindings);
+  const std::vector<BufferPtr> buffers = bind_buffers(*frame, inputs);
+  const OutcomePtr outcome = launch(*frame, bindings);
+  const auto errors = device_->timeline().errors_of(outcome, inputs);
+
+  std::vector<BufferPtr> results;
+  results.reserve(outputs_.size());
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    const int planned = plan_->outputs[i];
+    BufferPtr& result = results.emplace_back(buffers[planned]);
+    if (plan_->buffers[planned].kind == Kind::Input && !written_[planned]) continue;
+    result->set_errors(errors);
+    const std::int64_t size = frame->values[outputs_[i].size].integer();
+    if (result->dtype() != outputs_[i].dtype || result->size() != size)
+      result = create_view(result, 0, size, outputs_[i].dtype);
+  }
+  return results;
+}
+
+}  // namespace
+
+ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device) {
+  return std::make_shared<Replay>(std::move(compiled), outputs, device);
+}
+
+}  // namespace pellucid
