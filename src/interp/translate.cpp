@@ -212,7 +212,9 @@ class Flattener {
       case Op::Grid:
       case Op::Turn: return then(node[0]);
       case Op::Produce: return then(node[1]);
-      case Op::Block: return std::for_each(sources.rbegin(), sources.rend(), [&](const Node& inner) { then(inner); });
+      case Op::Block:
+        for (auto inner = sources.rbegin(); inner != sources.rend(); ++inner) then(*inner);
+        return;
       case Op::If:
         out_.open_branch(node, values({node[0]})[0]);
         then([this] { out_.close_branch(); });
