@@ -58,7 +58,8 @@ Fault::Fault(Kind kind, Place place, std::string_view detail)
 void Machine::fault(Fault::Kind kind, const Thread& thread, const Step& step, std::string_view detail) const {
   const Fault::Place place{step.node, code.stage == Stage::Kernel ? -1 : thread.block->number,
                            code.stage == Stage::Program ? thread.number : -1};
-  throw Fault(kind, place, fmt::format("{}\n  at {}", detail, step_name(step)));
+  const std::size_t line = std::min(detail.find('\n'), detail.size());
+  throw Fault(kind, place, fmt::format("{}\n  at {}{}", detail.substr(0, line), step_name(step), detail.substr(line)));
 }
 
 std::string Machine::describe(const Stamp& stamp) const {

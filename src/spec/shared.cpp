@@ -36,7 +36,7 @@ bool is_gate(const Node& gate, int lanes) {
 }
 
 bool reaches(const Node& address, Type type) {
-  return is_address(address) && address.dtype() == type.dtype &&
+  return is_address(address) && type.dtype != DType::Void && type.lanes >= 1 && address.dtype() == type.dtype &&
          (address.lanes() == 1 || address.lanes() == type.lanes);
 }
 
@@ -76,7 +76,7 @@ Rules value_rules() {
                        n[2].type() == n.type();
               }),
       require("a cast keeps a value's lanes or an address's element type", {Op::Cast},
-              [](const Node& n) { return is_address(n) ? n[0].dtype() == n.dtype() : converts(n); }),
+              [](const Node& n) { return is_address(n) ? reaches(n[0], n.type()) : converts(n); }),
       require("narrowing goes from float32 to 16 bits", {Op::Narrow},
               [](const Node& n) { return converts(n) && n[0].dtype() == DType::Float32 && is_half(n.dtype()); }),
       require("a bitcast keeps a value's size", {Op::Bitcast},
