@@ -15,3 +15,8 @@ foreach(folder IN LISTS folders)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder})
 endforeach()
+
+find_path(PELLUCID_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(PELLUCID_CUDA_HEADERS)
+  target_include_directories(test_backends SYSTEM PRIVATE ${PELLUCID_CUDA_HEADERS})
+endif()

@@ -104,6 +104,12 @@ AdmittedKernel::AdmittedKernel(std::shared_ptr<const CompiledKernel> kernel, Dev
   }
 }
 
+ir::Bindings AdmittedKernel::bindings(std::span<const std::int64_t> scalars) const {
+  ir::Bindings named;
+  for (std::size_t i = 0; i < scalars.size(); ++i) named[symbols_.at(i).as<ir::SymbolInfo>().name] = {scalars[i]};
+  return named;
+}
+
 AdmittedKernel admit(std::shared_ptr<const CompiledKernel> kernel, Device& device) {
   if (!kernel || !kernel->program.blocks) fail<ValueError>("admit: the kernel has no program");
   if (const Refusal refusal = first_refusal(kernel->program, device)) {
@@ -113,7 +119,8 @@ AdmittedKernel admit(std::shared_ptr<const CompiledKernel> kernel, Device& devic
 }
 
 AdmittedGraph admit(const ir::Node& graph, Device& device) {
-  if (const Refusal refusal = first_refusal(graph, device)) throw DeviceError(refusal_message(*refusal, device.name(), {}));
+  if (const Refusal refusal = first_refusal(graph, device))
+    throw DeviceError(refusal_message(*refusal, device.name(), {}));
   return AdmittedGraph(graph);
 }
 

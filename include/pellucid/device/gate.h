@@ -5,6 +5,7 @@
 
 #include "pellucid/compile/compile.h"
 #include "pellucid/device/device.h"
+#include "pellucid/ir/scalar.h"
 
 /// The one check that everything passes before it runs. A back end is only ever handed the two types below, and only
 /// admit() makes them.
@@ -21,6 +22,8 @@ class AdmittedKernel {
   [[nodiscard]] const ir::Program& program() const { return kernel_->program; }
   /// The program's scalars, and after them the symbols that only its sizes and views depend on.
   [[nodiscard]] const ir::Nodes& symbols() const { return symbols_; }
+  /// Names the bits of each of symbols().
+  [[nodiscard]] ir::Bindings bindings(std::span<const std::int64_t> scalars) const;
   [[nodiscard]] Device& device() const { return *device_; }
 
  private:

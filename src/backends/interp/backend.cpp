@@ -29,14 +29,11 @@ class Kernel final : public LoadedKernel {
     for (std::size_t i = 0; i < call.buffers.size(); ++i) {
       buffers.push_back({.bytes = {static_cast<std::byte*>(call.buffers[i]), call.bytes[i]}});
     }
-    ir::Bindings bindings;
-    for (std::size_t i = 0; i < call.scalars.size(); ++i) {
-      bindings[admitted_.symbols()[i].as<ir::SymbolInfo>().name] = {call.scalars[i]};
-    }
     ir::Program program = admitted_.program();
     program.blocks = ir::constant(DType::Index, ir::Scalar{call.blocks});
     const StandardFloats floats;
-    run_program(program, *target_, buffers, bindings, {.mode = mode_, .threads = thread_count()});
+    run_program(program, *target_, buffers, admitted_.bindings(call.scalars),
+                {.mode = mode_, .threads = thread_count()});
   }
 
  private:
