@@ -1,0 +1,79 @@
+#include "pellucid/compile/compile.h"
+
+#include <algorithm>
+
+#include "compile/buffers.h"
+#include "compile/estimates.h"
+#include "compile/requirements.h"
+#include "lower/lower.h"
+#include "pellucid/ir/build.h"
+#include "render/render.h"
+#include "schedule/prepare.h"
+#include "schedule/schedule.h"
+#include "tile/tile.h"
+
+namespace pellucid {
+namespace {
+
+using namespace ir;
+
+Decision index_width(const Program& program) {
+  const bool wide = std::ranges::any_of(
+      program.instructions, [](const Node& node) { return node.is(Op::Index) && node[1].dtype() == DType::Int64; });
+  return {.site = "index_width",
+          .op = "addresses",
+          .chose = wide ? "int64" : "int32",
+          .instead_of = wide ? "int32" : "int64",
+          .because =
+              wide ? "the target gains nothing from 32 bits, or an offset may not fit in them" : "every offset fits"};
+}
+
+void note(const CompileOptions& options, std::string_view pass, const Node& root) {
+  if (options.after_pass) options.after_pass(pass, root);
+}
+
+CompiledKernel compile_kernel(const schedule::Step& step, const Target& target, const CompileOptions& options) {
+  note(options, "schedule", step.kernel);
+  const tile::Tiled tiled = tile::tile(step.kernel, static_cast<int>(step.slots.size()), target);
+  note(options, "tile", tiled.grid);
+  Nodes buffers = step.slots;
+  buffers.insert(buffers.end(), tiled.workspaces.begin(), tiled.workspaces.end());
+  CompiledKernel kernel{
+      .kernel = step.kernel, .tile = tiled.grid, .program = lower::lower(tiled.grid, buffers, target)};
+  kernel.source = render::render(kernel.program, target);
+
+  kernel.plan = describe(tiled.plan);
+  kernel.operations = count_operations(step.kernel);
+  kernel.bytes = count_bytes(step.kernel);
+  kernel.decisions = step.decisions;
+  kernel.decisions.insert(kernel.decisions.end(), tiled.decisions.begin(), tiled.decisions.end());
+  kernel.decisions.push_back(index_width(kernel.program));
+  for (Decision& decision : kernel.decisions) decision.kernel = kernel.program.name;
+  return kernel;
+}
+
+}  // namespace
+
+Compiled compile(const Node& outputs, const Target& target, const CompileOptions& options) {
+  const schedule::Prepared prepared = schedule::prepare(outputs, target);
+  note(options, "prepare", prepared.outputs);
+  const schedule::Schedule schedule = schedule::schedule(prepared, options.donated);
+
+  Compiled compiled{.symbols = find_all(outputs, Op::Symbol),
+                    .requirements = requirements_of(outputs),
+                    .decisions = prepared.decisions};
+  NodeMap<int> numbers;
+  for (const schedule::Step& step : schedule.steps) {
+    const auto [known, fresh] =
+        numbers.try_emplace(tuple({step.kernel, tuple(step.slots)}), static_cast<int>(compiled.kernels.size()));
+    if (fresh) compiled.kernels.push_back(compile_kernel(step, target, options));
+    Launch& launch =
+        compiled.launches.emplace_back(Launch{.kernel = known->second, .written = step.written, .ops = step.ops});
+    for (const Node& tensor : step.tensors)
+      launch.tensors.push_back(tensor && prepared.origin.contains(tensor) ? prepared.origin.at(tensor) : tensor);
+  }
+  assign_buffers(schedule, prepared.outputs, compiled);
+  return compiled;
+}
+
+}  // namespace pellucid

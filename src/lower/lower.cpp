@@ -1,0 +1,45 @@
+#include "lower/lower.h"
+
+#include "base/fail.h"
+#include "lower/linearize.h"
+#include "lower/math.h"
+#include "lower/pipeline.h"
+#include "lower/tiles.h"
+#include "lower/widths.h"
+#include "pellucid/symbolic/simplify.h"
+
+namespace pellucid::lower {
+
+using namespace ir;
+
+Program lower(const Node& grid, const Nodes& buffers, const Target& target) {
+  RuleSet math = half_route_rules() + (target.math_library ? approximation_rules() : polynomial_rules());
+  if (!target.half_conversions) math = math + half_conversion_rules();
+
+  Storage storage(target);
+  Rewriter simplify(simplify_rules());
+  const Node pipelined = pipeline(rewrite(grid, math), storage, target);
+  const auto& info = pipelined.as<GridInfo>();
+  const Context context{target, storage, simplify, Node(Op::Launch, DType::Index, {grid[1]}, LaunchAxis::Block),
+                        thread_number(info.threads)};
+  const Node body = choose_widths(simplify(lower_tiles(pipelined[0], context)), target);
+
+  Program program{.name = info.name,
+                  .instructions = linearize(body),
+                  .buffers = buffers,
+                  .blocks = grid[1],
+                  .threads = info.threads,
+                  .cluster = info.cluster,
+                  .local_bytes = storage.local_bytes()};
+  std::uint64_t digest = grid.hash();
+  for (const char letter : target.name) digest = digest * 31 + letter;
+  for (const Node& node : program.instructions) {
+    if (node.is(Op::Symbol)) program.scalars.push_back(node);
+    if (node.is(Op::View)) program.views.push_back(node);
+    digest = digest * 0x100000001b3 + node.hash();
+  }
+  program.name += fmt::format("_{:012x}", digest >> 16);
+  return program;
+}
+
+}  // namespace pellucid::lower

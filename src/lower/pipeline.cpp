@@ -1,0 +1,195 @@
+#include "lower/pipeline.h"
+
+#include <algorithm>
+
+#include "pellucid/ir/build.h"
+
+namespace pellucid::lower {
+namespace {
+
+using namespace ir;
+
+/// The registers of a processor, for each thread position of a group, and the fewest that a group can keep.
+constexpr int kRegisterFile = 512;
+constexpr int kFewestRegisters = 24;
+
+/// Counts the steps of a ring that one role has passed.
+class Counter {
+ public:
+  Counter(Storage& storage, int depth) : place_(address(storage.registers(DType::UInt32, 1), 0)), depth_(depth) {}
+
+  [[nodiscard]] Node start_at(int value) const { return store(place_, constant(DType::UInt32, value)); }
+  [[nodiscard]] Node advance() const { return store(place_, load(place_) + 1); }
+  [[nodiscard]] Node stage() const { return cast(load(place_) % depth_, DType::Index); }
+  [[nodiscard]] Node parity() const { return load(place_) / depth_ % 2; }
+
+ private:
+  Node place_;
+  int depth_;
+};
+
+struct Queue {
+  int depth;
+  int sharers;  ///< The blocks that copy into each other's stages, and so must all release a stage.
+  Node full;    ///< A signal for each stage.
+  Node empty;
+  Counter produced;
+  Counter consumed;
+  Counter released;
+};
+
+class Roles {
+ public:
+  Roles(const Node& grid, Storage& storage, int group_threads)
+      : info_(grid.as<GridInfo>()),
+        group_threads_(group_threads),
+        groups_(info_.threads / group_threads),
+        thread_(thread_number(info_.threads + group_threads)),
+        rings_(find_all(grid, Op::Ring)) {
+    // Tiles come first, so that the signals cost no padding between them.
+    for (const Node& tile : find_all(grid, Op::Tile)) {
+      if (tile.size() > 0) storage.of(tile);
+    }
+    for (const Node& ring : rings_) {
+      const int depth = ring.as<RingInfo>().depth;
+      queues_.emplace(ring, Queue{depth,
+                                  1,
+                                  storage.local(DType::UInt64, depth),
+                                  storage.local(DType::UInt64, depth),
+                                  {storage, depth},
+                                  {storage, depth},
+                                  {storage, depth}});
+    }
+    for (const Node& copy : find_all(grid, Op::CopyIn)) {
+      int& sharers = queues_.at(copy[0][0]).sharers;
+      sharers = std::max(sharers, static_cast<int>(copy.number()));
+    }
+  }
+
+  Node split(const Node& grid) {
+    Nodes signals;
+    Nodes producer;
+    Nodes consumers;
+    for (const Node& ring : rings_) {
+      const Queue& queue = queues_.at(ring);
+      for (int stage = 0; stage < queue.depth; ++stage) {
+        signals.push_back(statement(Op::SignalInit, {address(queue.full, stage)}, std::int64_t{1}));
+        signals.push_back(
+            statement(Op::SignalInit, {address(queue.empty, stage)}, std::int64_t{groups_} * queue.sharers));
+      }
+      producer.push_back(queue.produced.start_at(0));
+      consumers.insert(consumers.end(), {queue.consumed.start_at(-1), queue.released.start_at(0)});
+    }
+    signals.push_back(statement(Op::ProxyFence));
+    producer.push_back(producer_part(grid[0]));
+    producer = {only_if(eq(thread_, info_.threads), producer)};
+    if (groups_ > 1 && !find_all(grid, Op::Turn).empty())
+      consumers.push_back(only_if(eq(group(), groups_ - 1), {pass_turn()}));
+    consumers.push_back(consumer_part(grid[0]));
+    if (groups_ > 1) {
+      const int total = kRegisterFile / (groups_ + 1) / 8 * 8 * (groups_ + 1);
+      const int each = (total - kFewestRegisters) / groups_ / 8 * 8;
+      consumers.insert(consumers.begin(), statement(Op::SetRegisters, {}, std::int64_t{each}));
+      producer.insert(producer.begin(), statement(Op::SetRegisters, {}, std::int64_t{total - each * groups_}));
+    }
+
+    const Node everyone = statement(Op::Barrier, {}, info_.cluster > 1 ? Scope::Cluster : Scope::Block);
+    Nodes body{only_if(eq(thread_, 0), signals), everyone,
+               statement(Op::If, {lt(thread_, info_.threads), block_of(consumers), block_of(producer)})};
+    // A block must outlive its neighbours' arrivals at its signals.
+    if (info_.cluster > 1) body.push_back(everyone);
+    return statement(Op::Grid, {block_of(body), grid[1]},
+                     GridInfo{info_.name, info_.threads + group_threads_, info_.cluster});
+  }
+
+ private:
+  [[nodiscard]] Node group() const { return thread_ / group_threads_; }
+  [[nodiscard]] Node turn(Op op, const Node& whose) const {
+    return statement(op, {whose + 1}, std::int64_t{2} * group_threads_);
+  }
+  [[nodiscard]] Node pass_turn() const { return turn(Op::TeamArrive, (group() + 1) % groups_); }
+
+  [[nodiscard]] Node produce(const Node& step) const {
+    const Queue& queue = queues_.at(step[0]);
+    const Node full = address(queue.full, queue.produced.stage());
+    std::int64_t bytes = 0;
+    Nodes copies;
+    for (const Node& copy : find_all(step[1], Op::CopyIn)) {
+      bytes += std::int64_t{copy[0].as<TileInfo>().layout.slot_count()} * size_of(copy[0].dtype());
+      copies.push_back(
+          copy.with_sources({copy[0].with_sources({step[0], queue.produced.stage()}), copy[1], copy[2], full}));
+    }
+    // A fresh signal counts as having finished the phase before its first, so the first round does not wait.
+    return block_of(
+        {statement(Op::SignalWait, {address(queue.empty, queue.produced.stage()), queue.produced.parity() ^ 1}),
+         statement(Op::SignalExpect, {full}, bytes), block_of(copies), queue.produced.advance()});
+  }
+
+  [[nodiscard]] Node producer_part(const Node& body) const {
+    const Node nothing = block_of({});
+    const auto is_structure = [](const Node& node) {
+      return node.is(Op::Block) || node.is(Op::For) || node.is(Op::If);
+    };
+    const auto visit = [&](const Node& node, Nodes sources) {
+      if (node.is(Op::Produce)) return produce(node);
+      if (node.dtype() != DType::Void) return node;
+      if (node.is(Op::Block)) std::erase(sources, nothing);
+      return is_structure(node) && !sources.empty() && sources.back() != nothing ? node.with_sources(std::move(sources))
+                                                                                 : nothing;
+    };
+    return transform(body, visit, is_structure);
+  }
+
+  [[nodiscard]] Node release(const Queue& queue) const {
+    const Node member = thread_ % group_threads_;
+    Nodes sources{address(queue.empty, queue.released.stage())};
+    if (queue.sharers > 1) sources.push_back(member);
+    return block_of(
+        {only_if(lt(member, queue.sharers), {statement(Op::SignalArrive, sources)}), queue.released.advance()});
+  }
+
+  [[nodiscard]] Node consumer_part(const Node& body) const {
+    return transform(body, [&](const Node& node, Nodes sources) {
+      switch (node.op()) {
+        case Op::Produce: return block_of({});
+        case Op::Release: return release(queues_.at(node[0]));
+        case Op::Turn:
+          return groups_ == 1 ? sources[0] : block_of({turn(Op::TeamSync, group()), sources[0], pass_turn()});
+        case Op::Consume: {
+          const Queue& queue = queues_.at(node[0]);
+          const Counter& step = queue.consumed;
+          return block_of(
+              {step.advance(), statement(Op::SignalWait, {address(queue.full, step.stage()), step.parity()})});
+        }
+        case Op::Tile:
+          if (!sources.empty()) sources.push_back(queues_.at(node[0]).consumed.stage());
+          break;
+        default: break;
+      }
+      return node.with_sources(std::move(sources));
+    });
+  }
+
+  GridInfo info_;
+  int group_threads_;
+  int groups_;
+  Node thread_;
+  Nodes rings_;
+  NodeMap<Queue> queues_;
+};
+
+}  // namespace
+
+Node pipeline(const Node& grid, Storage& storage, const Target& target) {
+  if (!find_all(grid, Op::CopyIn).empty()) {
+    const auto row = std::ranges::find(target.matrix, MatrixScope::Group, &MatrixRow::scope);
+    return Roles(grid, storage, row->threads).split(grid);
+  }
+  return transform(grid, [](const Node& node, Nodes sources) {
+    if (node.is(Op::Produce) || node.is(Op::Turn)) return sources.back();
+    if (node.is(Op::Consume) || node.is(Op::Release)) return statement(Op::Barrier, {}, Scope::Block);
+    return node.with_sources(std::move(sources));
+  });
+}
+
+}  // namespace pellucid::lower

@@ -1,0 +1,245 @@
+#include <algorithm>
+
+#include "render/printer.h"
+#include "render/render.h"
+
+namespace pellucid::render {
+namespace {
+
+using namespace ir;
+
+int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
+
+DType integer_like(DType dtype, bool is_signed) {
+  const int step = std::countr_zero<unsigned>(size_of(dtype));
+  return static_cast<DType>(static_cast<int>(is_signed ? DType::Int8 : DType::UInt8) + step);
+}
+
+/// C with the vector extensions of GCC and Clang. A vector of bools has a 32-bit lane of zeros or of ones for each.
+/// Builtins stand in for immintrin.h, which takes longer to parse than most kernels take to compile.
+class CPrinter final : public Printer {
+ public:
+  using Printer::Printer;
+
+  std::string source() {
+    require("pred", "typedef _Bool pred;");
+    std::string arguments;
+    for (const Node& buffer : program().buffers) {
+      arguments += fmt::format("  {0}{1}* const p{2} = buffers[{2}];\n", is_written(buffer) ? "" : "const ",
+                               type_name(buffer.type()), buffer.number());
+    }
+    const std::string instructions = body();
+    return fmt::format(
+        "{}\nvoid {}(void* const* buffers, const i64* scalars, i64 first_block, i64 end_block, char* local) {{\n{}"
+        "  for (i64 block = first_block; block < end_block; block++) {{\n{}  }}\n}}\n",
+        prelude(), program().name, arguments, instructions);
+  }
+
+ private:
+  std::string vector_type(Type type) override {
+    const DType lane = type.dtype == DType::Bool ? DType::Int32 : type.dtype;
+    std::string name = fmt::format("{}x{}", type_name(lane), type.lanes);
+    require(name, fmt::format("typedef {0} {1} __attribute__((vector_size({2})));\n"
+                              "typedef {0} {1}u __attribute__((vector_size({2}), aligned(1), may_alias));",
+                              type_name(lane), name, bytes_of({lane, type.lanes})));
+    return name;
+  }
+
+  std::string reinterpret(const std::string& value, DType from, DType to) override {
+    return fmt::format("((union {{ {} from; {} to; }}){{{}}}).to", type_name(from), type_name(to), value);
+  }
+
+  [[nodiscard]] std::string math_function(std::string_view name, DType dtype) const override {
+    return fmt::format("__builtin_{}{}", name, dtype == DType::Float32 ? "f" : "");
+  }
+
+  std::string scalar_argument(std::size_t number, const Node& symbol) override {
+    const std::string bits = fmt::format("scalars[{}]", number);
+    return is_float(symbol.dtype()) ? reinterpret(bits, DType::Int64, DType::Float64) : bits;
+  }
+
+  bool print_special(const Node& node) override {
+    const bool wide_access = (node.is(Op::Load) && node.lanes() > 1) || (node.is(Op::Store) && node[1].lanes() > 1);
+    if (wide_access && !node[0][0].is(Op::Register)) {
+      node.is(Op::Load) ? print_load(node) : print_store(node);
+    } else if (node.is(Op::Launch)) {
+      alias(node, "block");
+    } else if (node.is(Op::Prefetch)) {
+      line("__builtin_prefetch({} + {});", name(node[0][0]), name(node[0]));
+    } else if (node.is(Op::Extract)) {
+      define(node, fmt::format("{}[{}]", name(node[0]), node.number()));
+    } else if (node.is(Op::Vector)) {
+      print_vector(node);
+    } else if (node.is(Op::Shuffle)) {
+      Strings arguments = names(node.sources());
+      for (const std::int64_t pick : node.as<Ints>()) arguments.push_back(std::to_string(pick));
+      define(node, fmt::format("__builtin_shufflevector({})", join(arguments)));
+    } else if (is_arithmetic(node.op()) && node.lanes() > 1) {
+      print_arithmetic(node);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  std::string converted(const std::string& value, Type to) {
+    return fmt::format("__builtin_convertvector({}, {})", value, type_name(to));
+  }
+
+  void print_vector(const Node& node) {
+    Strings lanes = names(node.sources());
+    for (std::string& lane : lanes) lane.insert(0, node.dtype() == DType::Bool ? "-(i32)" : "");
+    const bool uniform = std::ranges::count(node.sources(), node[0]) == node.lanes();
+    // Subtracting zero changes no value, not even a zero's sign.
+    define(node, uniform ? fmt::format("{} - ({}){{0}}", lanes[0], type_name(node.type()))
+                         : fmt::format("{{{}}}", join(lanes)));
+  }
+
+  /// A helper for an access that is gated by lane, which never touches memory behind a closed gate.
+  std::string masked(std::string_view verb, Type type) {
+    const bool loads = verb == "load";
+    const std::string vector = type_name(type);
+    const std::string mask = type_name({DType::Bool, type.lanes});
+    const int size = size_of(type.dtype);
+    std::string native;
+    if (type.lanes == 16 && (size == 4 || size == 2)) {
+      const std::string raw = type_name({integer_like(type.dtype, true), type.lanes});
+      const std::string call =
+          fmt::format("__builtin_ia32_{}dqu{}_mask((void*)at, ({})value, __builtin_ia32_cvtd2mask512(gate))", verb,
+                      size == 4 ? "si512" : "hi256", raw);
+      native =
+          fmt::format("#if defined(__AVX512VL__) && defined(__AVX512DQ__) && defined(__AVX512BW__)\n  {}{};\n#else\n",
+                      loads ? "value = (" + vector + ")" : "", call);
+    } else if (type.lanes == 8 && size == 4) {
+      const std::string call =
+          loads ? fmt::format("value = ({0})(__builtin_ia32_maskloadd256((void*)at, gate) | (({1})value & ~gate))",
+                              vector, mask)
+                : fmt::format("__builtin_ia32_maskstored256((void*)at, gate, ({})value)", mask);
+      native = fmt::format("#ifdef __AVX2__\n  {};\n#else\n", call);
+    }
+    std::string function = fmt::format("{}_{}", verb, vector);
+    require(function,
+            fmt::format("static inline {0} {1}({2}{3}* at, {0} value, {4} gate) {{\n{5}  for (int i = 0; i < {6}; i++) "
+                        "if (gate[i]) {7};\n{8}  return value;\n}}",
+                        vector, function, loads ? "const " : "", type_name(type.dtype), mask, native, type.lanes,
+                        loads ? "value[i] = at[i]" : "at[i] = value[i]", native.empty() ? "" : "#endif\n"));
+    return function;
+  }
+
+  static Type stored_type(Type type) { return {type.dtype == DType::Bool ? DType::UInt8 : type.dtype, type.lanes}; }
+
+  std::string pointer(const Node& address) { return fmt::format("(void*)({} + {})", name(address[0]), name(address)); }
+
+  void print_load(const Node& node) {
+    const Type stored = stored_type(node.type());
+    const bool flags = node.dtype() == DType::Bool;
+    std::string value = lvalue(node[0], stored, "u");
+    if (node.size() > 1) {
+      const std::string other = flags ? converted(name(node[1]), stored) : name(node[1]);
+      value = node[2].lanes() == 1
+                  ? fmt::format("{} ? {} : {}", name(node[2]), value, other)
+                  : fmt::format("{}({}, {}, {})", masked("load", stored), pointer(node[0]), other, name(node[2]));
+    }
+    define(node, flags ? converted("(" + value + ")", node.type()) + " != 0" : value);
+  }
+
+  void print_store(const Node& node) {
+    const Type stored = stored_type(node[1].type());
+    const std::string value = node[1].dtype() == DType::Bool ? converted("-" + name(node[1]), stored) : name(node[1]);
+    if (node.size() > 2 && node[2].lanes() > 1) {
+      line("{}({}, {}, {});", masked("store", stored), pointer(node[0]), value, name(node[2]));
+    } else {
+      line("{}{} = {};", node.size() > 2 ? fmt::format("if ({}) ", name(node[2])) : "", lvalue(node[0], stored, "u"),
+           value);
+    }
+  }
+
+  std::string select(const std::string& mask, const Node& a, const Node& b) {
+    const std::string raw =
+        type_name({integer_like(a.dtype() == DType::Bool ? DType::Int32 : a.dtype(), true), a.lanes()});
+    return fmt::format("({0})((({1}){2} & {4}) | (({1}){3} & ~{4}))", type_name(a.type()), raw, name(a), name(b),
+                       fmt::format("__builtin_convertvector({}, {})", mask, raw));
+  }
+
+  std::string fused(const Node& node) {
+    const std::string vector = type_name(node.type());
+    const int bytes = bytes_of(node.type());
+    const char kind = node.dtype() == DType::Float32 ? 's' : 'd';
+    std::string native;
+    if (bytes == 64)
+      native = fmt::format(
+          "#elif defined(__AVX512F__)\n#define fma_{}(a, b, c) __builtin_ia32_vfmaddp{}512_mask(a, b, c, -1, 4)\n",
+          vector, kind);
+    if (bytes == 32 || bytes == 16)
+      native = fmt::format("#elif defined(__FMA__)\n#define fma_{}(a, b, c) __builtin_ia32_vfmaddp{}{}(a, b, c)\n",
+                           vector, kind, bytes == 32 ? "256" : "");
+    require("fma_" + vector, fmt::format("#if __has_builtin(__builtin_elementwise_fma) && defined(__FMA__)\n#define "
+                                         "fma_{0} __builtin_elementwise_fma\n"
+                                         "{1}#else\n#define fma_{0}(a, b, c) (a * b + c)\n#endif",
+                                         vector, native));
+    return fmt::format("fma_{}({})", vector, join(names(node.sources())));
+  }
+
+  std::string vector_cast(const Node& node) {
+    const DType from = node[0].dtype();
+    if (node.dtype() == DType::Bool) return converted(name(node[0]) + " != 0", node.type());
+    if (is_float(from) && !is_float(node.dtype())) return "";
+    return converted((from == DType::Bool ? "-" : "") + name(node[0]), node.type());
+  }
+
+  /// The expression for a whole vector, or nothing if the extensions have none with the op's meaning.
+  std::string vector_expression(const Node& node) {
+    const Op op = node.op();
+    const Node& a = node[0];
+    const Node& b = node.sources().back();
+    const std::string type = type_name(node.type());
+    const auto as_unsigned = [&](const Node& x) {
+      return fmt::format("({}){}", type_name({integer_like(x.dtype(), false), x.lanes()}), name(x));
+    };
+    if (op == Op::Cast) return vector_cast(node);
+    if (op == Op::Bitcast)
+      return a.dtype() == DType::Bool || node.dtype() == DType::Bool ? "" : fmt::format("({}){}", type, name(a));
+    if (op == Op::Where) return a.lanes() == 1 ? scalar(node, names(node.sources())) : select(name(a), node[1], b);
+    if (a.dtype() == DType::Bool) {
+      if (op == Op::Max || op == Op::Add || op == Op::Min || op == Op::Mul)
+        return fmt::format("{} {} {}", name(a), op == Op::Max || op == Op::Add ? '|' : '&', name(b));
+      return is_comparison(op) ? fmt::format("-{} {} -{}", name(a), infix(op), name(b))
+                               : fmt::format("{} {} {}", name(a), infix(op), name(b));
+    }
+    if (is_comparison(op)) return converted(fmt::format("{} {} {}", name(a), infix(op), name(b)), node.type());
+    switch (op) {
+      case Op::Neg: return may_wrap(node) ? fmt::format("({})-{}", type, as_unsigned(a)) : "-" + name(a);
+      case Op::Fma: return is_float(node.dtype()) ? fused(node) : "";
+      case Op::Max:
+      case Op::Min: {
+        const std::string is_nan = is_float(node.dtype()) ? fmt::format(" | ({0} != {0})", name(a)) : "";
+        return select(fmt::format("({} {} {}){}", name(a), op == Op::Max ? '>' : '<', name(b), is_nan), a, b);
+      }
+      case Op::Shl:
+      case Op::Shr:
+        if (!b.bounds().within({0, 8 * size_of(node.dtype()) - 1})) return "";
+        return op == Op::Shl ? fmt::format("({})({} << {})", type, as_unsigned(a), as_unsigned(b))
+                             : fmt::format("{} >> {}", name(a), name(b));
+      default: break;
+    }
+    if (infix(op).empty()) return "";
+    if (may_wrap(node)) return fmt::format("({})({} {} {})", type, as_unsigned(a), infix(op), as_unsigned(b));
+    return fmt::format("{} {} {}", name(a), infix(op), name(b));
+  }
+
+  void print_arithmetic(const Node& node) {
+    const std::string whole = vector_expression(node);
+    Strings lanes = names(node.sources());
+    define(node, whole);
+    if (!whole.empty()) return;
+    for (std::string& lane : lanes) lane = node[0].dtype() == DType::Bool ? "(-" + lane + "[i])" : lane + "[i]";
+    line("for (int i = 0; i < {}; i++) {}[i] = {}({});", node.lanes(), name(node),
+         node.dtype() == DType::Bool ? "-" : "", scalar(node, lanes));
+  }
+};
+
+}  // namespace
+
+std::string render_c(const Program& program) { return CPrinter(program).source(); }
+
+}  // namespace pellucid::render

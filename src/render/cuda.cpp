@@ -1,0 +1,341 @@
+#include <algorithm>
+
+#include "base/fail.h"
+#include "pellucid/ir/build.h"
+#include "render/printer.h"
+#include "render/render.h"
+
+namespace pellucid::render {
+namespace {
+
+using namespace ir;
+
+constexpr std::string_view kBasics = R"(typedef bool pred;
+struct __align__(8) words2 { u32 w0, w1; };
+struct __align__(16) words4 { u32 w0, w1, w2, w3; };
+struct __align__(64) TensorMap { u64 opaque[16]; };
+template <class To, class From> __device__ __forceinline__ To bit_cast(From x) { return *reinterpret_cast<To*>(&x); })";
+
+int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
+
+std::string_view ptx_type(DType dtype) { return dtype == DType::Float16 ? "f16" : "bf16"; }
+
+/// CUDA C with inline PTX. Arithmetic is scalar, and a vector is the raw words that one load or store moves.
+class CudaPrinter final : public Printer {
+ public:
+  using Printer::Printer;
+
+  std::string source() {
+    require("basics", std::string(kBasics));
+    Strings parameters;
+    for (const Node& buffer : program().buffers) {
+      parameters.push_back(fmt::format("{}{}* __restrict__ p{}", is_written(buffer) ? "" : "const ",
+                                       type_name(buffer.type()), buffer.number()));
+    }
+    for (std::size_t i = 0; i < program().scalars.size(); ++i) {
+      parameters.push_back(fmt::format("{} s{}", is_float(program().scalars[i].dtype()) ? "f64" : "i64", i));
+    }
+    for (std::size_t i = 0; i < program().views.size(); ++i)
+      parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
+    const std::string instructions = body();
+    // Handing registers between roles needs the kernel to own all of a processor's.
+    const bool roles =
+        std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::MmaIssue); });
+    const std::string cluster =
+        program().cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", program().cluster) : "";
+    return fmt::format(
+        "{}\nextern \"C\" __global__ __launch_bounds__({}{}){} void {}({}) {{\n"
+        "  extern __shared__ __align__(1024) char local[];\n{}{}}}\n",
+        prelude(), program().threads, roles ? ", 1" : "", cluster, program().name, join(parameters),
+        roles ? "  const u32 local_start = __cvta_generic_to_shared(local);\n" : "", instructions);
+  }
+
+ private:
+  std::string vector_type(Type type) override {
+    const int bytes = bytes_of(type);
+    if (bytes > 16) fail<InternalError>("lowering left a vector of {} bytes", bytes);
+    return bytes > 4 ? fmt::format("words{}", bytes / 4) : fmt::format("u{}", 8 * bytes);
+  }
+
+  std::string reinterpret(const std::string& value, DType from, DType to) override {
+    return fmt::format("bit_cast<{}, {}>({})", type_name(to), type_name(from), value);
+  }
+
+  [[nodiscard]] std::string math_function(std::string_view name, DType dtype) const override {
+    return fmt::format("{}{}", name, dtype == DType::Float32 ? "f" : "");
+  }
+
+  std::string scalar_argument(std::size_t number, const Node& /*symbol*/) override {
+    return fmt::format("s{}", number);
+  }
+
+  bool print_special(const Node& node) override {
+    switch (node.op()) {
+      case Op::Launch:
+        define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
+        return true;
+      case Op::View:
+        alias(node, fmt::format("&view{}", std::ranges::find(program().views, node) - program().views.begin()));
+        return true;
+      case Op::Vector: define(node, packed(node)); return true;
+      case Op::Extract: define(node, extracted(node)); return true;
+      case Op::Exchange:
+        define(node, fmt::format("__shfl_xor_sync(~0u, {}, {})", name(node[0]), node.number()));
+        return true;
+      default:
+        return is_arithmetic(node.op()) ? print_native(node)
+                                        : print_synchronization(node) || print_copy(node) || print_matrix(node);
+    }
+  }
+
+  /// Defines a node by one PTX instruction without side effects.
+  void instruction(const Node& node, const std::string& text) {
+    const auto constraint = [](const Node& value) { return is_half(value.dtype()) ? 'h' : 'f'; };
+    Strings operands{"%0"};
+    Strings inputs;
+    for (const Node& source : node.sources()) {
+      operands.push_back(fmt::format("%{}", operands.size()));
+      inputs.push_back(fmt::format("\"{}\"({})", constraint(source), name(source)));
+    }
+    define(node, "");
+    line(R"(asm("{} {};" : "={}"({}) : {});)", text, join(operands), constraint(node), name(node), join(inputs));
+  }
+
+  bool print_native(const Node& node) {
+    if (node.is(Op::Cast) && is_half(node.dtype())) {
+      instruction(node, fmt::format("cvt.rn.{}.f32", ptx_type(node.dtype())));
+      unrounded_[name(node)] = name(node[0]);
+      return true;
+    }
+    if (node.dtype() != DType::Float32) return false;
+    const bool rough = std::holds_alternative<Accuracy>(node.argument());
+    if (node.is(Op::Cast) && node[0].dtype() == DType::BFloat16) {
+      define(node, fmt::format("__uint_as_float((u32){} << 16)", name(node[0])));
+    } else if (node.is(Op::Cast) && node[0].dtype() == DType::Float16) {
+      instruction(node, "cvt.f32.f16");
+    } else if (node.is(Op::Max) || node.is(Op::Min)) {
+      instruction(node, fmt::format("{}.NaN.f32", name_of(node.op())));
+    } else if (rough && node.is(Op::Exp2)) {
+      instruction(node, "ex2.approx.ftz.f32");
+    } else if (rough && node.is(Op::Tanh)) {
+      instruction(node, "tanh.approx.f32");
+    } else if (rough && node.is(Op::Div)) {
+      instruction(node, "div.full.f32");
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  /// The 32 bits that lanes from `first` on make up.
+  std::string word(const Node& vector, int first, int count) {
+    const DType dtype = vector.dtype();
+    const auto lane = [&](int i) { return name(vector[first + i]); };
+    if (size_of(dtype) == 4) return reinterpret(lane(0), dtype, DType::UInt32);
+    if (is_half(dtype) && unrounded_.contains(lane(0)) && unrounded_.contains(lane(1))) {
+      const std::string function = fmt::format("pair_{}", ptx_type(dtype));
+      require(
+          function,
+          fmt::format(
+              R"(__device__ __forceinline__ u32 {}(f32 low, f32 high) {{ u32 r; asm("cvt.rn.{}x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }})",
+              function, ptx_type(dtype)));
+      return fmt::format("{}({}, {})", function, unrounded_.at(lane(0)), unrounded_.at(lane(1)));
+    }
+    Strings parts;
+    for (int i = 0; i < count; ++i)
+      parts.push_back(fmt::format("(u32)(u{}){} << {}", 8 * size_of(dtype), lane(i), 8 * size_of(dtype) * i));
+    return join(parts, " | ");
+  }
+
+  std::string packed(const Node& vector) {
+    const int size = size_of(vector.dtype());
+    Strings words;
+    for (int first = 0; first < vector.lanes(); first += std::max(4 / size, 1)) {
+      if (size < 8) {
+        words.push_back(word(vector, first, std::min(4 / size, vector.lanes())));
+        continue;
+      }
+      const std::string bits = reinterpret(name(vector[first]), vector.dtype(), DType::UInt64);
+      words.insert(words.end(), {"(u32)" + bits, "(u32)(" + bits + " >> 32)"});
+    }
+    return words.size() == 1 ? words[0] : "{" + join(words) + "}";
+  }
+
+  std::string extracted(const Node& node) {
+    const int size = size_of(node.dtype());
+    const auto byte = static_cast<int>(node.number()) * size;
+    const auto word_at = [&](int at) {
+      return bytes_of(node[0].type()) > 4 ? fmt::format("{}.w{}", name(node[0]), at / 4) : name(node[0]);
+    };
+    if (size == 8)
+      return reinterpret(fmt::format("(u64){} << 32 | {}", word_at(byte + 4), word_at(byte)), DType::UInt64,
+                         node.dtype());
+    if (size == 4) return reinterpret(word_at(byte), DType::UInt32, node.dtype());
+    return fmt::format("(u{})({} >> {})", 8 * size, word_at(byte), 8 * (byte % 4));
+  }
+
+  void effect(const std::string& text, const Strings& inputs = {}) {
+    line(R"(asm volatile("{}" :: {} : "memory");)", text, join(inputs));
+  }
+
+  static std::string input(const std::string& value) { return fmt::format(R"("r"((u32)({})))", value); }
+
+  /// Where an element of a Local lies in the shared window.
+  std::string shared(const Node& address) {
+    return fmt::format("local_start + {} + {} * {}", address[0].as<StorageInfo>().offset, name(address),
+                       size_of(address.dtype()));
+  }
+
+  bool print_synchronization(const Node& node) {
+    const auto signal = [&] { return input(shared(node[0])); };
+    switch (node.op()) {
+      case Op::Barrier:
+        if (node.as<Scope>() == Scope::Cluster) {
+          effect("barrier.cluster.arrive; barrier.cluster.wait;");
+        } else {
+          line("{}();", node.as<Scope>() == Scope::Block ? "__syncthreads" : "__syncwarp");
+        }
+        break;
+      case Op::TeamSync: effect(fmt::format("bar.sync %0, {};", node.number()), {input(name(node[0]))}); break;
+      case Op::TeamArrive: effect(fmt::format("bar.arrive %0, {};", node.number()), {input(name(node[0]))}); break;
+      case Op::SignalInit:
+        effect(fmt::format("mbarrier.init.shared::cta.b64 [%0], {};", node.number()), {signal()});
+        break;
+      case Op::SignalExpect:
+        effect(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {};", node.number()), {signal()});
+        break;
+      case Op::SignalArrive:
+        if (node.size() == 1) {
+          effect("mbarrier.arrive.shared::cta.b64 _, [%0];", {signal()});
+        } else {
+          effect("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }",
+                 {signal(), input(name(node[1]))});
+        }
+        break;
+      case Op::SignalWait:
+        effect("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }",
+               {signal(), input(name(node[1]))});
+        break;
+      case Op::SetRegisters: {
+        const bool grows = node.number() * program().threads > 65536;
+        effect(fmt::format("setmaxnreg.{}.sync.aligned.u32 {};", grows ? "inc" : "dec", node.number()));
+        break;
+      }
+      default: return false;
+    }
+    return true;
+  }
+
+  void print_bulk(const Node& node) {
+    const bool loads = node.is(Op::BulkLoad);
+    Strings inputs{input(shared(node[0])), fmt::format(R"("l"({}))", name(node[1]))};
+    if (loads) inputs.push_back(input(shared(node[2])));
+    Strings coordinates;
+    // PTX lists the innermost coordinate first.
+    for (std::size_t i = node.size(); i-- > (loads ? 3U : 2U);) {
+      coordinates.push_back(fmt::format("%{}", inputs.size()));
+      inputs.push_back(input(name(node[i])));
+    }
+    const std::string copy = fmt::format("cp.async.bulk.tensor.{}d", coordinates.size());
+    const std::string box = fmt::format("[%1, {{{}}}]", join(coordinates));
+    if (!loads) {
+      effect(fmt::format("{}.global.shared::cta.bulk_group {}, [%0]; cp.async.bulk.commit_group;", copy, box), inputs);
+      return;
+    }
+    const bool to_all = node.number() > 1;
+    const std::string receivers = to_all ? fmt::format(", %{}", inputs.size()) : "";
+    if (to_all) inputs.push_back(fmt::format(R"("h"((u16){}))", (1 << node.number()) - 1));
+    effect(fmt::format("{}.shared::cluster.global.mbarrier::complete_tx::bytes{} [%0], {}, [%2]{};", copy,
+                       to_all ? ".multicast::cluster" : "", box, receivers),
+           inputs);
+  }
+
+  bool print_copy(const Node& node) {
+    switch (node.op()) {
+      case Op::BulkLoad:
+      case Op::BulkStore: print_bulk(node); break;
+      case Op::BulkWait: effect(fmt::format("cp.async.bulk.wait_group.read {};", node.number())); break;
+      case Op::ProxyFence: effect("fence.proxy.async.shared::cta;"); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  /// Keeps the compiler from moving uses of these registers across the instruction beside it.
+  void pin(const Nodes& buffers) {
+    for (const Node& buffer : buffers) {
+      line(R"(_Pragma("unroll") for (int i = 0; i < {}; i++) asm volatile("" : "+{}"({}[i]) :: "memory");)",
+           buffer.as<StorageInfo>().size, buffer.type() == Type(DType::Float32) ? 'f' : 'r', name(buffer));
+    }
+  }
+
+  /// A matrix descriptor: the address and the step between panels in units of 16 bytes, 1024 bytes between groups of
+  /// eight rows, and the 128-byte swizzle. The offset's constant is added last, so that a step's operands share the
+  /// rest.
+  std::string descriptor(const Node& address, bool transposed, int panel) {
+    const Node& offset = address[1];
+    const bool split = offset.is(Op::Add) && offset[1].is(Op::Const);
+    const std::int64_t constant_bytes = address[0].as<StorageInfo>().offset + 2 * (split ? offset[1].number() : 0);
+    const std::int64_t low = constant_bytes / 16 + (std::int64_t{transposed ? panel / 8 : 1} << 16);
+    return fmt::format(R"("l"(0x4000004000000000ull | (u32)(((local_start & 0x3ffff) >> 4) + ((u32){} >> 3) + {})))",
+                       name(split ? offset[0] : offset), low);
+  }
+
+  void print_issue(const Node& node) {
+    const auto& info = node.as<MmaInfo>();
+    Strings outputs;
+    Strings inputs;
+    const auto next = [&] { return fmt::format("%{}", outputs.size() + inputs.size()); };
+    const auto registers = [&](const Node& address, int count, Strings& list, std::string_view constraint) {
+      Strings slots;
+      for (int i = 0; i < count; ++i) {
+        slots.push_back(next());
+        list.push_back(fmt::format(R"("{}"({}[{}]))", constraint, name(address[0]), address[1].number() + i));
+      }
+      return "{" + join(slots, ",") + "}";
+    };
+    const auto operand = [&](std::string constraint) {
+      std::string slot = next();
+      inputs.push_back(std::move(constraint));
+      return slot;
+    };
+    const bool a_in_registers = node[1][0].is(Op::Register);
+    const std::string sums = registers(node[0], info.n / 2, outputs, "+f");
+    const std::string a = a_in_registers ? registers(node[1], 4, inputs, "r")
+                                         : operand(descriptor(node[1], info.a_transposed, info.a_panel));
+    const std::string b = operand(descriptor(node[2], info.b_transposed, info.b_panel));
+    const std::string accumulate = operand(input(name(node[3])));
+    const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
+                                                  : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
+    line(
+        R"(asm volatile("{{ .reg .pred add; setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8}; }}" : {9} : {10});)",
+        accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes, join(outputs),
+        join(inputs));
+  }
+
+  bool print_matrix(const Node& node) {
+    switch (node.op()) {
+      case Op::MmaIssue: print_issue(node); break;
+      case Op::MmaCommit: effect("wgmma.commit_group.sync.aligned;"); break;
+      case Op::MmaFence:
+        pin(node.sources());
+        effect("wgmma.fence.sync.aligned;");
+        break;
+      case Op::MmaWait:
+        effect(fmt::format("wgmma.wait_group.sync.aligned {};", node.number()));
+        pin(node.sources());
+        break;
+      default: return false;
+    }
+    return true;
+  }
+
+  /// For a variable that holds a rounded 16-bit float, the float32 before rounding: one instruction rounds a pair.
+  std::unordered_map<std::string, std::string> unrounded_;
+};
+
+}  // namespace
+
+std::string render_cuda(const Program& program) { return CudaPrinter(program).source(); }
+
+}  // namespace pellucid::render

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "pellucid/ir/node.h"
+
+namespace pellucid::schedule {
+
+/// Whether the op only rearranges one source by its coordinates: Reshape, Expand, Permute or Slice.
+bool is_view(const ir::Node& node);
+
+/// Whether a view holds each element of its source exactly once.
+bool is_invertible(const ir::Node& view);
+
+/// Where in its source the element of a view at `coordinates` lies.
+ir::Nodes source_coordinates(const ir::Node& view, const ir::Nodes& coordinates);
+
+/// Where in an invertible view the element of its source at `coordinates` lies.
+ir::Nodes view_coordinates(const ir::Node& view, const ir::Nodes& coordinates);
+
+/// The coordinates of element `coordinates` of the slice that begins at `starts`.
+ir::Nodes sliced_coordinates(const ir::Node& starts, const Ints& steps, const ir::Nodes& coordinates);
+
+/// A set of axes, with one bit for each.
+using AxisSet = std::uint32_t;
+
+/// The axes along which a view may vary, if its source varies only along `source`.
+AxisSet varying_axes(const ir::Node& view, AxisSet source);
+
+ir::Node reshape(const ir::Node& x, ir::Nodes shape);
+ir::Node expand(const ir::Node& x, ir::Nodes shape);
+ir::Node permute(const ir::Node& x, const Ints& order);
+/// The corner of `x` that has this shape.
+ir::Node crop(const ir::Node& x, ir::Nodes shape);
+/// Extends an axis to `extent` with a constant.
+ir::Node pad(const ir::Node& x, int axis, const ir::Node& extent, const ir::Node& fill);
+
+}  // namespace pellucid::schedule

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "pellucid/base/decision.h"
+#include "pellucid/ir/graph.h"
+#include "pellucid/target/target.h"
+
+namespace pellucid::schedule {
+
+struct Prepared {
+  ir::Node outputs;
+  ir::NodeSet stored;            ///< Tensors that a family needs to find in memory.
+  ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one of the same value in the given graph.
+  std::vector<Decision> decisions;
+};
+
+/// Rewrites a tensor graph into one that the target's families can take: calls become their definitions unless they
+/// have a schedule, long reductions are split, and operands are laid out for the copy engine.
+Prepared prepare(const ir::Node& outputs, const Target& target);
+
+}  // namespace pellucid::schedule

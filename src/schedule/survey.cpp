@@ -1,0 +1,169 @@
+#include "schedule/survey.h"
+
+#include <algorithm>
+
+#include "pellucid/ir/build.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/contraction.h"
+
+namespace pellucid::schedule {
+namespace {
+
+using namespace ir;
+
+/// About how many operations take as long as storing an element and loading it again.
+constexpr int kStoreCost = 8;
+
+struct Cost {
+  int operations = 0;
+  double bytes = 0;  ///< Read from stored tensors.
+};
+
+double bytes_of(const Node& node) {
+  return static_cast<double>(typical(product(node.shape()))) * size_of(node.dtype());
+}
+
+int operations_of(const Node& node) {
+  if (is_free(node)) return 0;
+  const Op op = node.op();
+  const bool slow = (op >= Op::Sqrt && op <= Op::Erf) || (op >= Op::Div && op <= Op::Pow);
+  return slow ? 2 * kStoreCost : 1;
+}
+
+bool is_elementwise(const Node& node) { return is_arithmetic(node.op()) || (is_view(node) && is_invertible(node)); }
+
+/// Follows each reduction through the elementwise ops after it, counting the edges that still leave that region.
+class Regions {
+ public:
+  Regions(const Nodes& live, const NodeSet& stored) {
+    for (const Node& node : live) {
+      for (const Node& operand : operands_of(node)) ++consumers_[operand];
+    }
+    for (const Node& node : stored) ++consumers_[node];
+  }
+
+  void visit(const Node& node, Upstream& facts, const NodeMap<Upstream>& known) {
+    if (node.is(Op::Reduce) || node.is(Op::Call)) {
+      regions_[node] = {.order = regions_.size(), .open = consumers_[node]};
+      facts.anchor = node;
+      facts.closes = true;
+    }
+    if (!is_elementwise(node)) return;
+    int edges = 0;
+    for (const Node& operand : operands_of(node)) {
+      const Node& anchor = known.at(operand).anchor;
+      if (!anchor || (is_arithmetic(node.op()) && operand.rank() != node.rank())) continue;
+      if (!facts.anchor || regions_.at(anchor).order > regions_.at(facts.anchor).order) {
+        facts.anchor = anchor;
+        edges = 0;
+      }
+      if (anchor == facts.anchor) ++edges;
+    }
+    if (!facts.anchor) return;
+    int& open = regions_.at(facts.anchor).open;
+    facts.closes = open == edges;
+    open += consumers_[node] - edges;
+  }
+
+ private:
+  struct Region {
+    std::size_t order = 0;
+    int open = 0;
+  };
+
+  NodeMap<int> consumers_;
+  NodeMap<Region> regions_;
+};
+
+}  // namespace
+
+std::span<const Node> operands_of(const Node& node) {
+  const std::span<const Node> sources = node.sources();
+  switch (node.op()) {
+    case Op::Concat:
+    case Op::Call: return sources.subspan(1);
+    case Op::Gather:
+    case Op::Update: return sources.first(2);
+    case Op::Scatter: return sources;
+    case Op::Reduce:
+    case Op::Scan:
+    case Op::Sort: return sources.first(1);
+    default: break;
+  }
+  if (is_view(node)) return sources.first(1);
+  return is_arithmetic(node.op()) ? sources : sources.first(0);
+}
+
+Nodes live_tensors(const Node& outputs) {
+  Nodes order = toposort(outputs);
+  NodeSet live(outputs.sources().begin(), outputs.sources().end());
+  for (auto node = order.rbegin(); node != order.rend(); ++node) {
+    if (!live.contains(*node)) continue;
+    for (const Node& operand : operands_of(*node)) live.insert(operand);
+  }
+  std::erase_if(order, [&](const Node& node) { return !live.contains(node); });
+  return order;
+}
+
+bool is_free(const Node& node) {
+  if (is_view(node) || node.dtype() == DType::Index || node.is(Op::Const) || node.is(Op::Symbol)) return true;
+  if (!is_arithmetic(node.op())) return false;
+  return node[0].dtype() == DType::Index || (node.is(Op::Cast) && size_of(node.dtype()) > size_of(node[0].dtype()));
+}
+
+AxisSet varying_axes(const Node& node, const NodeMap<AxisSet>& known) {
+  if (is_view(node)) return varying_axes(node, known.at(node[0]));
+  AxisSet axes = 0;
+  if (is_arithmetic(node.op())) {
+    for (const Node& operand : node.sources()) axes |= known.at(operand);
+    return axes;
+  }
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    if (!is_constant(node.shape()[axis], 1)) axes |= 1U << axis;
+  }
+  return axes;
+}
+
+bool is_contraction(const Node& node, const NodeMap<AxisSet>& varying) {
+  if (!node.is(Op::Reduce) || node.as<ReduceInfo>().op != Op::Add || !node[0].is(Op::Mul)) return false;
+  const AxisSet a = varying.at(node[0][0]);
+  const AxisSet b = varying.at(node[0][1]);
+  const auto count = [&](AxisSet axes) {
+    Nodes extents;
+    for (int axis = 0; axis < node.rank(); ++axis) {
+      if ((axes >> axis & 1) != 0) extents.push_back(node.shape()[axis]);
+    }
+    return product(extents);
+  };
+  return tile::worth_tiling(node.dtype(), count(a & ~b), count(b & ~a));
+}
+
+NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
+  NodeMap<Upstream> known;
+  NodeMap<AxisSet> varying;
+  NodeMap<Cost> costs;  // Of reading a tensor: through its operands if it is cheap, otherwise from memory.
+  Regions regions(live, stored);
+  for (const Node& node : live) {
+    Upstream facts{.varying = varying_axes(node, varying)};
+    varying.emplace(node, facts.varying);
+    facts.tiled = node.is(Op::Call) || is_contraction(node, varying);
+    regions.visit(node, facts, known);
+
+    Cost cost{.operations = operations_of(node)};
+    for (const Node& operand : operands_of(node)) {
+      cost.operations += costs.at(operand).operations;
+      cost.bytes += costs.at(operand).bytes;
+    }
+    const bool pointwise = is_arithmetic(node.op()) || node.is(Op::Concat);
+    const double bytes = bytes_of(node);
+    // The margin lets small broadcast operands, such as a bias, come along.
+    facts.cheap =
+        is_free(node) || (pointwise && !facts.closes && cost.operations <= kStoreCost && cost.bytes <= 1.25 * bytes);
+    costs.emplace(node, facts.cheap && !stored.contains(node) ? cost : Cost{.bytes = bytes});
+    known.emplace(node, std::move(facts));
+  }
+  return known;
+}
+
+}  // namespace pellucid::schedule

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "pellucid/ir/graph.h"
+#include "schedule/movement.h"
+
+namespace pellucid::schedule {
+
+/// The tensors that a node computes with: its sources without shapes, starts and an attention's definition.
+std::span<const ir::Node> operands_of(const ir::Node& node);
+
+/// The tensors that `outputs` need, each after its operands.
+ir::Nodes live_tensors(const ir::Node& outputs);
+
+/// Whether a node costs nothing to compute again: a view, index arithmetic or a widening cast.
+bool is_free(const ir::Node& node);
+
+/// The axes along which a tensor is not a mere broadcast, given the same for its operands.
+AxisSet varying_axes(const ir::Node& node, const ir::NodeMap<AxisSet>& known);
+
+/// Whether a node is a sum of products in which each factor is reused enough to be worth tiles.
+bool is_contraction(const ir::Node& node, const ir::NodeMap<AxisSet>& varying);
+
+/// What fusion needs to know of the graph above a tensor.
+struct Upstream {
+  AxisSet varying = 0;
+  bool tiled = false;   ///< It is a contraction or an attention, which lays out its whole kernel.
+  bool cheap = false;   ///< Computing it again costs less than storing and loading it.
+  ir::Node anchor;      ///< A reduction that it is computed from element by element, or itself.
+  bool closes = false;  ///< Every use of the anchor passes through this tensor.
+};
+
+ir::NodeMap<Upstream> survey(const ir::Nodes& live, const ir::NodeSet& stored);
+
+}  // namespace pellucid::schedule

@@ -1,0 +1,250 @@
+#include <algorithm>
+
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/axes.h"
+#include "tile/contraction.h"
+#include "tile/view.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+struct Size {
+  std::int64_t stack;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+
+  [[nodiscard]] std::int64_t tiles(const Plan& plan) const {
+    return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster * divide_up(n, plan.columns);
+  }
+};
+
+/// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
+double cycles(const Plan& plan, const Size& size, const Target& target) {
+  constexpr double kProductsPerCycle = 2048;
+  constexpr double kElementsPerCycle = 22;
+  const double area = plan.rows * plan.columns;
+  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
+  // Narrow tiles read `a` from shared memory more often for each product.
+  const double step =
+      plan.depth * std::max(area / kProductsPerCycle * (1 + 16.0 / plan.columns), loaded / kElementsPerCycle) +
+      loaded / 16;
+  const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
+  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 600 : 0);
+}
+
+Plan plan_for_groups(const Size& size, const MatrixRow& row, const Target& target) {
+  const int panel = target.copy_engine.swizzle / size_of(row.operand);
+  Plan best;
+  for (const int groups : {2, 1}) {
+    for (int columns = row.max_n; columns >= panel; columns -= panel) {
+      for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
+        Plan plan{.form = Form::Resident,
+                  .instruction = row.name,
+                  .rows = groups * row.m,
+                  .columns = columns,
+                  .depth = panel,
+                  .row_threads = groups,
+                  .column_threads = row.threads,
+                  .cluster = cluster,
+                  .band = 16 / cluster};
+        const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
+        plan.stages =
+            static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
+        if (best.stages == 1 || cycles(plan, size, target) < cycles(best, size, target)) best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+Plan plan_for_threads(const Size& size, const MatrixRow& row, const Target& target) {
+  Plan plan{.form = Form::Resident,
+            .instruction = row.name,
+            .depth = 16,
+            .vector = row.n,
+            .row_threads = 16,
+            .column_threads = 16,
+            .band = 8};
+  const auto resize = [&](int row_slots, int column_slots) {
+    plan.row_slots = row_slots;
+    plan.column_slots = column_slots;
+    plan.rows = row_slots * plan.vector * plan.row_threads;
+    plan.columns = column_slots * plan.vector * plan.column_threads;
+  };
+  resize(row.max_n / row.n, row.max_n / row.n);
+  if (size.tiles(plan) < target.processors || size.m <= plan.rows / 2) resize(1, plan.column_slots);
+  if (size.tiles(plan) < target.processors || size.n <= plan.columns / 2) resize(plan.row_slots, 1);
+  return plan;
+}
+
+/// One side of the product, and where a step of it is staged.
+struct Side {
+  Node value;
+  Node range;
+  int extent = 0;
+  std::optional<StridedView> view;
+  Node tile;
+};
+
+class Emitter {
+ public:
+  Emitter(const Contraction& product, const Plan& plan, const MatrixRow& row, const Target& target)
+      : product_(product),
+        plan_(plan),
+        row_(row),
+        target_(target),
+        on_unit_(row.scope == MatrixScope::Group),
+        tile_rows_(simplify(ceil_div(product.m[0], plan.rows * plan.cluster))),
+        tile_columns_(simplify(ceil_div(product.n[0], plan.columns))),
+        units_(simplify(ir::product(extents_of(product.batch)) * tile_rows_ * tile_columns_)),
+        clusters_(on_unit_ ? simplify(minimum(units_, std::max(target.processors / plan.cluster, 1))) : units_),
+        builder_({clusters_, index(plan.cluster)}),
+        ring_(builder_.ring(plan.stages)),
+        a_(make_side(product.a, product.m, plan.rows)),
+        b_(make_side(product.b, product.n, plan.columns)) {}
+
+  Node build() {
+    const Node accumulator = builder_.registers(row_.accumulator, accumulator_places());
+    // Blocks that feed a matrix unit persist, so that one tile's loads run under the epilogue of the tile before.
+    const Node stride = simplify(maximum(clusters_, 1));
+    builder_.loop(clusters_ == units_ ? index(1) : ceil_div(units_ - builder_.block()[0], stride),
+                  [&](const Node& round) {
+                    locate(builder_.block()[0] + round * stride);
+                    if (!on_unit_) builder_.fill(accumulator, constant(row_.accumulator, 0));
+                    builder_.loop(ceil_div(product_.k[0], plan_.depth), [&](const Node& step) {
+                      const Node fill = builder_.capture([&] {
+                        stage(a_, row_start_, step * plan_.depth, 1);
+                        stage(b_, column_start_, step * plan_.depth, plan_.cluster);
+                      });
+                      builder_.emit(Op::Produce, {ring_, fill});
+                      builder_.emit(Op::Consume, {ring_});
+                      multiply(accumulator, step);
+                    });
+                    if (on_unit_) {
+                      builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
+                      builder_.emit(Op::Release, {ring_});
+                    }
+                    write_results(
+                        builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
+                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), product_.result,
+                        [&](const Node& r, const Node& c) { return read(accumulator, r, c); },
+                        on_unit_ ? target_.copy_engine : CopyEngine{});
+                  });
+    return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
+  }
+
+ private:
+  static Place corner(const Node& range, const Node& start, int size) {
+    return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
+  }
+
+  [[nodiscard]] Layout accumulator_places() const {
+    if (on_unit_) return accumulator_layout(row_, plan_.row_threads, plan_.columns);
+    const int v = plan_.vector;
+    return {.slots = {{1, v, 1},
+                      {1, plan_.column_slots, v * plan_.column_threads},
+                      {0, v, 1},
+                      {0, plan_.row_slots, v * plan_.row_threads}},
+            .threads = {{1, plan_.column_threads, v}, {0, plan_.row_threads, v}}};
+  }
+
+  Side make_side(const Node& value, const Node& range, int extent) {
+    Side side{value, range, extent};
+    if (!on_unit_) {
+      side.tile =
+          builder_.shared(row_.operand, plan_.depth, extent, row_major(plan_.depth, extent + plan_.vector), ring_);
+      return side;
+    }
+    side.view = find_view(value, product_.batch, range, product_.k, target_.copy_engine);
+    const auto [rows, columns] =
+        side.view->transposed ? std::pair(plan_.depth, extent) : std::pair(extent, plan_.depth);
+    side.tile = swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_);
+    return side;
+  }
+
+  /// Finds a unit's place: each matrix is walked in bands of tile rows, and each band column by column.
+  void locate(const Node& unit) {
+    const Node rows = maximum(tile_rows_, 1);
+    const Node columns = maximum(tile_columns_, 1);
+    Nodes extents = extents_of(product_.batch);
+    extents.push_back(rows * columns);
+    Nodes at = unflatten(unit, extents);
+    batch_.clear();
+    for (const Node& range : product_.batch) batch_.push_back({range, simplify(at[batch_.size()]), Edge::Inside});
+    const Node first = at.back() / (columns * plan_.band) * plan_.band;
+    const Node within = at.back() % (columns * plan_.band);
+    const Node height = Span(tile_rows_, plan_.band, first / plan_.band).length;
+    // The last step only tells the simplifier what is true already.
+    const auto bounded = [](const Node& x, const Node& extent) { return minimum(x, extent - 1); };
+    row_start_ = simplify((bounded(first + within % height, rows) * plan_.cluster + builder_.block()[1]) * plan_.rows);
+    column_start_ = simplify(bounded(within / height, columns) * plan_.columns);
+  }
+
+  void stage(const Side& side, const Node& start, const Node& k_start, int sharers) {
+    if (side.view) {
+      builder_.emit(Op::CopyIn, {side.tile, side.view->view, side.view->origin(batch_, start, k_start)},
+                    std::int64_t{sharers});
+      return;
+    }
+    const int v = plan_.vector;
+    const int axis = contiguous_bytes(side.value, product_.k) > contiguous_bytes(side.value, side.range) ? 0 : 1;
+    const int along = (axis == 0 ? plan_.depth : side.extent) / v;
+    const int across = plan_.threads() / along;
+    const Layout layout{.slots = {{axis, v, 1}, {1 - axis, (axis == 0 ? side.extent : plan_.depth) / across, across}},
+                        .threads = {{axis, along, v}, {1 - axis, across, 1}}};
+    builder_.map(layout, [&](const Node& k, const Node& i) {
+      const Place along_k = corner(product_.k, k_start, plan_.depth).moved(k);
+      const Node value = place(side.value, batch_ + Places{corner(side.range, start, side.extent).moved(i), along_k});
+      return write(side.tile, k, i, where(along_k.valid(), value, constant(value.dtype(), 0)));
+    });
+  }
+
+  void multiply(const Node& accumulator, const Node& step) {
+    if (!a_.view || !b_.view) {
+      multiply_in_registers(
+          builder_, accumulator, plan_.depth, [&](const Node& r, const Node& k) { return read(a_.tile, k, r); },
+          [&](const Node& k, const Node& c) { return read(b_.tile, k, c); });
+      builder_.emit(Op::Release, {ring_});
+      return;
+    }
+    builder_.emit(Op::Mma, {accumulator, a_.tile, b_.tile, lt(0, step)},
+                  MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view->transposed, b_.view->transposed});
+    // One product stays in flight, so it is the stage before that has been read.
+    builder_.emit(Op::MmaWait, {}, std::int64_t{1});
+    builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
+  }
+
+  const Contraction& product_;
+  const Plan& plan_;
+  const MatrixRow& row_;
+  const Target& target_;
+  bool on_unit_;
+  Node tile_rows_;  ///< Of a cluster's tiles, which lie one above the other and share their columns of `b`.
+  Node tile_columns_;
+  Node units_;
+  Node clusters_;
+  Builder builder_;
+  Node ring_;
+  Side a_;
+  Side b_;
+  Places batch_;
+  Node row_start_;
+  Node column_start_;
+};
+
+}  // namespace
+
+Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target) {
+  const Size size{typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
+                  typical(product.k[0])};
+  const Plan plan =
+      row.scope == MatrixScope::Group ? plan_for_groups(size, row, target) : plan_for_threads(size, row, target);
+  return {.grid = Emitter(product, plan, row, target).build(), .plan = plan};
+}
+
+}  // namespace pellucid::tile

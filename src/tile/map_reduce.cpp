@@ -1,0 +1,298 @@
+#include "tile/map_reduce.h"
+
+#include <algorithm>
+
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/axes.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+struct Reduction {
+  Op op = Op::Add;
+  int pass = 0;  ///< It needs the results of all earlier passes over the row.
+  Node value;
+  Node result;  ///< A stand-in.
+};
+
+/// A kernel as a stack of matrices whose rows are reduced.
+struct Rows {
+  Form form = Form::AlongColumns;
+  Nodes batch;
+  Node row;
+  Node column;
+  Node group;
+  std::vector<Reduction> reductions;
+  bool stores_columns = true;  ///< Otherwise there is one result for each row.
+  int vector = 1;
+
+  [[nodiscard]] Node body() const {
+    Nodes parts{group};
+    for (const Reduction& reduction : reductions) parts.push_back(reduction.value);
+    return tuple(parts);
+  }
+};
+
+bool is_turned(const Node& access, const Node& row, const Node& column) {
+  return access.is(Op::Load) && is_contiguous(access, row) && depends_on(access[0], column) &&
+         !is_contiguous(access, column);
+}
+
+/// Replaces each reduction by a stand-in, and returns the ranges that they run over.
+Nodes detach_reductions(const Node& kernel, Rows& rows) {
+  Nodes columns;
+  NodeMap<int> passes;
+  rows.group = transform(kernel[0], [&](const Node& node, Nodes sources) {
+    int pass = 0;
+    for (const Node& source : node.sources()) pass = std::max(pass, passes.at(source));
+    passes.emplace(node, node.is(Op::Reduce) ? pass + 1 : pass);
+    if (!node.is(Op::Reduce)) return node.with_sources(std::move(sources));
+    columns.assign(sources.begin() + 1, sources.end());
+    rows.reductions.push_back(
+        {node.as<ReduceInfo>().op, pass, sources[0], stand_in(static_cast<int>(rows.reductions.size()), node.dtype())});
+    return rows.reductions.back().result;
+  });
+  return columns;
+}
+
+Rows analyze(const Node& kernel, const Target& target) {
+  Rows rows;
+  Nodes columns = detach_reductions(kernel, rows);
+  Nodes outer(kernel.sources().begin() + 1, kernel.sources().end());
+  const bool reduces = !rows.reductions.empty();
+  rows.stores_columns =
+      std::erase_if(outer, [&](const Node& range) { return (bits_of(columns) & bit_of(range)) != 0; }) > 0 || !reduces;
+
+  Node body = rows.body();
+  Node unused = tuple({});
+  outer = coalesce(outer, body, unused);
+  if (!reduces && !outer.empty()) {
+    columns = {outer.back()};
+    outer.pop_back();
+  }
+  rows.column = join(columns, 0, body, unused);
+
+  const auto across =
+      std::ranges::max_element(outer, {}, [&](const Node& range) { return contiguous_bytes(body, range); });
+  if (across != outer.end()) {
+    const std::int64_t width = typical(rows.column[0]);
+    const std::int64_t height = typical((*across)[0]);
+    if (reduces) {
+      const bool narrow = target.vector_arithmetic && width < 8 && height > width;
+      if (narrow || (height >= 4 && contiguous_bytes(body, *across) > contiguous_bytes(body, rows.column)))
+        rows.form = Form::AlongRows;
+    } else if (width >= 8 && height >= 8 && std::ranges::any_of(accesses_of(body), [&](const Node& x) {
+                 return is_turned(x, *across, rows.column);
+               })) {
+      rows.form = Form::Transposing;
+    }
+  }
+  if (rows.form == Form::AlongColumns) {
+    rows.row = join(outer, 1, body, unused);
+  } else {
+    rows.row = *across;
+    outer.erase(across);
+    rows.batch = outer;
+  }
+  rows.vector = vector_width(body, rows.form == Form::AlongRows ? rows.row : rows.column, target);
+  rows.group = body[0];
+  for (std::size_t i = 0; i < rows.reductions.size(); ++i) rows.reductions[i].value = body[i + 1];
+  return rows;
+}
+
+Layout step_layout(const Plan& plan) {
+  const int v = plan.vector;
+  const int rt = plan.row_threads;
+  const int ct = plan.column_threads;
+  if (plan.form == Form::Transposing) {
+    const int near = std::min(ct, 8);
+    return {.slots = {{1, v, 1}, {0, v, 1}}, .threads = {{1, near, v}, {0, rt, v}, {1, ct / near, near * v}}};
+  }
+  if (plan.form == Form::AlongRows) {
+    return {.slots = {{0, v, 1}, {0, plan.row_slots, v * rt}, {1, plan.column_slots, ct}},
+            .threads = {{0, rt, v}, {1, ct, 1}}};
+  }
+  return {.slots = {{1, v, 1}, {1, plan.column_slots, v * ct}, {0, plan.row_slots, rt}},
+          .threads = {{1, ct, v}, {0, rt, 1}}};
+}
+
+/// One thread a block: a few independent vectors a step, and blocks long enough to outweigh handing them out.
+Plan plan_for_cores(const Rows& rows) {
+  constexpr std::int64_t kBlockElements = 1 << 15;
+  const std::int64_t height = std::max<std::int64_t>(typical(rows.row[0]), 1);
+  const std::int64_t width = std::max<std::int64_t>(typical(rows.column[0]), 1);
+  Plan plan{.form = rows.form, .vector = rows.vector};
+  if (rows.form == Form::AlongRows) {
+    plan.row_slots = power_of_two(divide_up(height, plan.vector), 1, rows.stores_columns ? 2 : 8);
+  } else if (rows.form == Form::AlongColumns) {
+    plan.vector = width == 1 ? 1 : plan.vector;
+    // Several rows at once share the vector that multiplies them, and keep several streams in flight.
+    const bool streams = !rows.stores_columns && height >= 16 && width >= 128;
+    if (streams) plan.row_slots = 4;
+    if (!rows.reductions.empty()) plan.column_slots = power_of_two(width / plan.vector / 2, 1, streams ? 2 : 4);
+  }
+  const Layout step = step_layout(plan);
+  plan.columns =
+      power_of_two(rows.column[0].max(), step.extent(1), rows.form == Form::Transposing ? 256 : kBlockElements);
+  const std::int64_t row_elements = rows.reductions.empty() ? std::min<std::int64_t>(width, plan.columns) : width;
+  plan.rows = power_of_two(std::min(rows.row[0].max(), kBlockElements / row_elements), step.extent(0), kBlockElements);
+  return plan;
+}
+
+/// Many threads a block: each holds a few wide loads in flight, and a row that fits stays in registers between passes.
+Plan plan_for_threads(const Rows& rows, const Target& target) {
+  constexpr int kThreads = 256;
+  const std::int64_t height = std::max<std::int64_t>(typical(rows.row[0]), 1);
+  const std::int64_t stack = std::max<std::int64_t>(typical(product(extents_of(rows.batch))), 1);
+  const std::int64_t width = std::max<std::int64_t>(typical(rows.column[0]), 1);
+  const std::int64_t full = std::int64_t{target.processors} * 1024;
+  Plan plan{.form = rows.form, .vector = rows.vector};
+  const std::int64_t vectors = divide_up(rows.form == Form::AlongRows ? height : width, plan.vector);
+  // Slots beyond the first are used only once there are threads enough to fill the device.
+  const std::int64_t work = stack * vectors * (rows.form == Form::AlongRows ? width : height);
+  const int slots = power_of_two(work / full, 1, 4);
+  if (rows.form == Form::Transposing) {
+    plan.column_threads = power_of_two(vectors, 1, 16);
+    plan.row_threads = kThreads / plan.column_threads;
+  } else if (rows.form == Form::AlongRows) {
+    plan.row_threads = power_of_two(
+        std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, kThreads);
+    plan.row_threads =
+        std::min(plan.row_threads, std::max(target.subgroup, kThreads / power_of_two(width / 4, 1, kThreads)));
+    plan.column_threads =
+        power_of_two(width, std::max(target.subgroup / plan.row_threads, 1), kThreads / plan.row_threads);
+    plan.column_slots = power_of_two(width / plan.column_threads, 1, 4);
+  } else if (rows.reductions.empty()) {
+    plan.column_threads = power_of_two(vectors, 1, kThreads);
+    plan.row_threads = kThreads / plan.column_threads;
+    plan.column_slots = power_of_two(vectors / plan.column_threads, 1, slots);
+    plan.row_slots = power_of_two(height / plan.row_threads, 1, slots / plan.column_slots);
+  } else {
+    plan.column_threads =
+        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : kThreads);
+    plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
+    plan.row_threads = std::max(kThreads / 2 / plan.column_threads, 1);
+  }
+  const Layout step = step_layout(plan);
+  plan.rows = step.extent(0);
+  plan.columns = step.extent(1);
+  return plan;
+}
+
+class Emitter {
+ public:
+  Emitter(const Rows& rows, const Plan& plan, const Target& target)
+      : rows_(rows), plan_(plan), target_(target), layout_(step_layout(plan)), builder_(grid()) {}
+
+  Node build() {
+    const auto [start, length] = Span(rows_.row[0], plan_.rows, builder_.block()[rows_.batch.size()]);
+    const bool vectors_cross = plan_.form != Form::AlongColumns;
+    const Edge edge = target_.vector_arithmetic && !vectors_cross ? Edge::Clamped : Edge::Gated;
+    builder_.pieces(start, length, layout_.extent(0), edge, vectors_cross && peels(rows_.row),
+                    [&](const Node& first, Edge reached) {
+                      row_ = {rows_.row, first, reached};
+                      results_.clear();
+                      for (int pass = 0; results_.size() < rows_.reductions.size(); ++pass) reduce(pass);
+                      finish_rows();
+                    });
+    const std::string_view kind = plan_.form == Form::Transposing ? "transpose" : "map";
+    Nodes ranges = rows_.batch;
+    ranges.insert(ranges.end(), {rows_.row, rows_.column});
+    return builder_.finish(kernel_name(rows_.reductions.empty() ? kind : "reduce", ranges), plan_.threads());
+  }
+
+ private:
+  [[nodiscard]] Nodes grid() const {
+    Nodes blocks = extents_of(rows_.batch);
+    blocks.push_back(ceil_div(rows_.row[0], plan_.rows));
+    blocks.push_back(rows_.reductions.empty() ? ceil_div(rows_.column[0], plan_.columns) : index(1));
+    return blocks;
+  }
+
+  /// A gate that differs within a vector is too slow for any but the last piece.
+  [[nodiscard]] bool peels(const Node& range) const {
+    return target_.vector_arithmetic || known_divisor(range[0]) % plan_.vector != 0;
+  }
+
+  void over_columns(const std::function<void(const Place&)>& body) {
+    auto [start, length] = Span(rows_.column[0], plan_.columns, builder_.block().back());
+    if (!rows_.reductions.empty()) length = rows_.column[0];
+    builder_.pieces(start, length, layout_.extent(1), Edge::Gated, plan_.form != Form::AlongRows && peels(rows_.column),
+                    [&](const Node& first, Edge edge) { body({rows_.column, first, edge}); });
+  }
+
+  [[nodiscard]] Node at(const Node& expression, const Place& column, const Node& r, const Node& c,
+                        NodeMap<Node> values = {}) const {
+    for (const auto& [result, tile] : results_) values.emplace(result, read(tile, r, 0));
+    return place(expression, builder_.places(rows_.batch) + Places{row_.moved(r), column.moved(c)}, values);
+  }
+
+  void reduce(int pass) {
+    // A row that takes one step needs no running value, and its loads serve every pass.
+    const bool once = rows_.column[0].max() <= layout_.extent(1) && rows_.column[0].min() > 0;
+    std::vector<std::pair<const Reduction*, Node>> running;
+    for (const Reduction& reduction : rows_.reductions) {
+      if (reduction.pass != pass) continue;
+      running.emplace_back(&reduction, builder_.registers(reduction.result.dtype(), layout_));
+      if (!once) builder_.fill(running.back().second, identity_of(reduction.op, reduction.result.dtype()));
+    }
+    over_columns([&](const Place& column) {
+      builder_.map(layout_, [&](const Node& r, const Node& c) {
+        Nodes stores;
+        for (const auto& [reduction, tile] : running) {
+          const Node value = at(reduction->value, column, r, c);
+          const Node before = once ? identity_of(reduction->op, tile.dtype()) : read(tile, r, c);
+          const Node after = once ? value : accumulate(reduction->op, before, value);
+          stores.push_back(write(tile, r, c, where(column.moved(c).valid(), after, before)));
+        }
+        return statement(Op::Group, stores);
+      });
+    });
+    for (const auto& [reduction, tile] : running)
+      results_.emplace_back(reduction->result, builder_.fold(tile, reduction->op, 1));
+  }
+
+  void finish_rows() {
+    if (!rows_.stores_columns) {
+      builder_.map(layout_.reduced(1), [&](const Node& r, const Node& c) {
+        return at(rows_.group, {rows_.column, index(0), Edge::Inside}, r, c);
+      });
+      return;
+    }
+    over_columns([&](const Place& column) {
+      std::vector<std::pair<Node, Node>> turned_loads;
+      for (const Node& access : plan_.form == Form::Transposing ? accesses_of(rows_.group) : Nodes{}) {
+        if (!is_turned(access, rows_.row, rows_.column)) continue;
+        const auto value = [&](const Node& r, const Node& c) { return at(access, column, r, c); };
+        turned_loads.emplace_back(access, builder_.tabulate(access.dtype(), turned(layout_), value));
+      }
+      builder_.map(layout_, [&](const Node& r, const Node& c) {
+        NodeMap<Node> loaded;
+        for (const auto& [access, tile] : turned_loads) loaded.emplace(access, read(tile, r, c));
+        return at(rows_.group, column, r, c, loaded);
+      });
+    });
+  }
+
+  const Rows& rows_;
+  const Plan& plan_;
+  const Target& target_;
+  Layout layout_;
+  Builder builder_;
+  Place row_;
+  std::vector<std::pair<Node, Node>> results_;  ///< Stand-ins, and the tiles that hold their values for these rows.
+};
+
+}  // namespace
+
+Tiled map_and_reduce(const Node& kernel, const Target& target) {
+  const Rows rows = analyze(kernel, target);
+  const Plan plan = target.max_threads == 1 ? plan_for_cores(rows) : plan_for_threads(rows, target);
+  return {.grid = Emitter(rows, plan, target).build(), .plan = plan};
+}
+
+}  // namespace pellucid::tile

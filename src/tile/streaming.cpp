@@ -1,0 +1,149 @@
+#include "tile/streaming.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/axes.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+/// A head's values stay in registers, which sets this limit.
+constexpr std::int64_t kMaxHead = 256;
+
+/// For a condition of the form key < f(query), with f never falling, that f. Otherwise null.
+Node as_key_limit(const Node& condition, const Attention& attention) {
+  if (!condition.is(Op::Lt) || condition[0].dtype() != DType::Index || reads_memory(condition)) return {};
+  const Node limit = simplify(condition[1] - condition[0] + attention.key);
+  const Node slope = stride_of(limit, attention.query);
+  return !depends_on(limit, attention.key) && slope && slope.min() >= 0 ? limit : Node();
+}
+
+void split_mask(Attention& attention) {
+  attention.key_limit = attention.key[0];
+  const Node score = attention.score;
+  if (!score.is(Op::Where) || score[2] != minus_infinity(score.dtype())) return;
+  Node rest = boolean(true);
+  for (const Node& condition : conjuncts_of(score[0])) {
+    if (const Node limit = as_key_limit(condition, attention)) {
+      attention.key_limit = minimum(attention.key_limit, limit);
+    } else {
+      rest = rest & condition;
+    }
+  }
+  attention.score = simplify(where(rest, score[1], score[2]));
+}
+
+Attention analyze(const Node& kernel, const Node& attend) {
+  const Nodes& sources = kernel.sources();
+  const DType type = attend.dtype();
+  Attention found{.query = sources[sources.size() - 2],
+                  .key = attend[2],
+                  .depth = range(kSpareRanges, index(1)),
+                  .width = sources.back(),
+                  .q = constant(type, 0),
+                  .k = constant(type, 0),
+                  .v = attend[1],
+                  .dot = stand_in(0, type),
+                  .score = attend[0],
+                  .result = stand_in(1, type)};
+  // The simplifier may have folded constant operands into the product, or the product out of the score.
+  for (const Node& dot : find_all(attend[0], Op::Reduce)) {
+    const Node& term = dot[0];
+    found.depth = dot[1];
+    found.score = substitute(attend[0], {{dot, found.dot}});
+    if (term.is(Op::Mul) && !depends_on(term[0], found.key) && !depends_on(term[1], found.query)) {
+      found.q = term[0];
+      found.k = term[1];
+    } else {
+      found.q = depends_on(term, found.key) ? constant(type, 1) : term;
+      found.k = depends_on(term, found.key) ? term : constant(type, 1);
+    }
+  }
+  Node parts = tuple({found.q, found.k, found.v, found.score, substitute(kernel[0], {{attend, found.result}})});
+  Node unused = tuple({});
+  found.batch = coalesce({sources.begin() + 1, sources.end() - 2}, parts, unused);
+  found.q = parts[0];
+  found.k = parts[1];
+  found.v = parts[2];
+  found.score = parts[3];
+  found.group = parts[4];
+  split_mask(found);
+  return found;
+}
+
+}  // namespace
+
+std::optional<Decision> refuse_streaming(const AttentionShape& shape) {
+  const auto fits = [](const Node& extent) {
+    return extent.is(Op::Const) && extent.number() >= 1 && extent.number() <= kMaxHead;
+  };
+  if (fits(shape.depth) && fits(shape.width) && shape.keys.max() > 0) return std::nullopt;
+  return Decision{.site = "attention",
+                  .op = "attention",
+                  .chose = "its definition, which stores the scores",
+                  .instead_of = "one streaming kernel",
+                  .because = "streaming needs keys, and a fixed head size that fits in registers",
+                  .required = std::max(shape.depth.max(), shape.width.max()),
+                  .available = kMaxHead,
+                  .slow_path = true};
+}
+
+const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target) {
+  const MatrixRow* row = resolve_matrix(target.matrix, shape.dtype, shape.dtype, widened(shape.dtype));
+  return row != nullptr && row->scope == MatrixScope::Group && shape.queries.max() > 1 && shape.keys.min() > 0
+             ? row
+             : nullptr;
+}
+
+Node Attention::limit_at(const Places& places, const Node& query_number) const {
+  return simplify(place(key_limit, places + Places{{query, query_number, Edge::Inside}}));
+}
+
+std::string Attention::name() const {
+  Nodes ranges = batch;
+  ranges.insert(ranges.end(), {query, key, width});
+  return kernel_name("attention", ranges);
+}
+
+Tiled stream(const Node& kernel, const Node& attend, const Target& target) {
+  const Attention attention = analyze(kernel, attend);
+  const DType stored = attention.k.is(Op::Cast) ? attention.k[0].dtype() : attention.k.dtype();
+  const MatrixRow* row =
+      streaming_row({stored, attention.query[0], attention.key[0], attention.depth[0], attention.width[0]}, target);
+  Decision decision{.site = "matrix",
+                    .op = fmt::format("attention on {}", name_of(stored)),
+                    .chose = "fma",
+                    .because = "it is the target's best instruction for this type and this many queries"};
+  std::optional<Tiled> tiled = row != nullptr ? stream_on_unit(attention, *row, target) : std::nullopt;
+  if (tiled) {
+    decision.chose = row->name;
+  } else {
+    tiled =
+        attention.query[0].max() > 1 ? stream_query_lanes(attention, target) : stream_single_query(attention, target);
+    if (row != nullptr) {
+      decision.instead_of = row->name;
+      decision.because = "the copy engine cannot reach an operand";
+      decision.slow_path = true;
+    }
+  }
+  tiled->decisions.insert(tiled->decisions.begin(), decision);
+  return *tiled;
+}
+
+Node minus_infinity(DType dtype) { return constant(dtype, -std::numeric_limits<double>::infinity()); }
+
+Node safe_peak(const Node& peak) {
+  return where(eq(peak, minus_infinity(peak.dtype())), constant(peak.dtype(), 0), peak);
+}
+
+Node safe_reciprocal(const Node& total) { return where(eq(total, 0), total, 1.0 / total); }
+
+}  // namespace pellucid::tile

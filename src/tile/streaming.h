@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "pellucid/target/target.h"
+#include "tile/builder.h"
+#include "tile/plan.h"
+
+namespace pellucid::tile {
+
+struct AttentionShape {
+  DType dtype = DType::Float32;  ///< As the operands are stored.
+  Node queries;
+  Node keys;
+  Node depth;  ///< Of a query and a key.
+  Node width;  ///< Of a value.
+};
+
+/// Why the family cannot take an attention, which then runs as its definition.
+std::optional<Decision> refuse_streaming(const AttentionShape& shape);
+
+/// The row of group scope that the family uses if the copy engine can reach the operands, or null.
+const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target);
+
+/// A kernel around an Attend: `group` with `result` standing for the sum over keys of softmax(score) * v.
+struct Attention {
+  Nodes batch;
+  Node query;
+  Node key;
+  Node depth;
+  Node width;
+
+  Node q;
+  Node k;
+  Node v;
+  Node dot;    ///< Stands for the sum over depth of q * k.
+  Node score;  ///< Without the conditions that became `key_limit`.
+  /// A query sees only the keys below this, which does not fall as queries go on, and is at most their number.
+  Node key_limit;
+  Node result;
+  Node group;
+
+  [[nodiscard]] Node limit_at(const Places& places, const Node& query_number) const;
+  [[nodiscard]] std::string name() const;
+};
+
+/// Tiles a kernel whose anchor is an Attend. It never stores the scores, and skips keys that a mask such as the
+/// causal one hides from a whole block.
+Tiled stream(const Node& kernel, const Node& attend, const Target& target);
+
+/// The programs of the family. The first gives nothing if the copy engine cannot reach an operand.
+std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target);
+Tiled stream_query_lanes(const Attention& attention, const Target& target);
+Tiled stream_single_query(const Attention& attention, const Target& target);
+
+Node minus_infinity(DType dtype);
+/// What scores are lowered by before exp: their maximum, or 0 while every one has been -inf.
+Node safe_peak(const Node& peak);
+/// 1 / total, or 0 for a row without keys.
+Node safe_reciprocal(const Node& total);
+
+}  // namespace pellucid::tile

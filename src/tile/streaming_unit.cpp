@@ -1,0 +1,231 @@
+#include <algorithm>
+#include <numbers>
+
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/axes.h"
+#include "tile/streaming.h"
+#include "tile/view.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+/// Q, K or V as the copy engine sees it, and the ring of tiles that it passes through.
+struct Stream {
+  StridedView view;
+  Node ring;
+  Node tile;
+};
+
+int padded(const Node& range, int unit) { return static_cast<int>(divide_up(range[0].max(), unit)) * unit; }
+
+Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& target) {
+  const int panel = target.copy_engine.swizzle / size_of(row.operand);
+  const int depth = padded(attention.depth, panel);
+  const int width = padded(attention.width, panel);
+  const int groups = attention.query[0].max() <= row.m ? 1 : 2;
+  Plan plan{.form = Form::MatrixUnit,
+            .instruction = row.name,
+            .rows = groups * row.m,
+            .columns = width,
+            .depth = std::max(depth, width) > 128 || attention.key[0].max() <= 64 ? 64 : 128,
+            .row_threads = groups,
+            .column_threads = row.threads};
+  const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024 -
+                            plan.rows * depth * size_of(row.operand);
+  plan.stages =
+      static_cast<int>(std::clamp<std::int64_t>(room / (plan.depth * (depth + width) * size_of(row.operand)), 1, 4));
+  return plan;
+}
+
+/// A block owns some queries and streams the keys past them. Each step's softmax runs under the product of the step
+/// before with V, and keys run backwards, so that the steps that need a mask come first.
+class Emitter {
+ public:
+  Emitter(const Attention& attention, const Plan& plan, const MatrixRow& row, const Target& target,
+          const std::array<StridedView, 3>& views)
+      : attention_(attention),
+        plan_(plan),
+        row_(row),
+        engine_(target.copy_engine),
+        builder_(grid()),
+        batch_(builder_.places(attention.batch)),
+        // The blocks with the most keys start first.
+        first_query_(simplify((ceil_div(attention.query[0], plan.rows) - 1 - builder_.block().back()) * plan.rows)),
+        depth_(padded(attention.depth, engine_.swizzle / size_of(row.operand))),
+        q_(make_stream(views[0], plan.rows, depth_, 1)),
+        k_(make_stream(views[1], plan.depth, depth_, plan.stages)),
+        v_(make_stream(views[2], plan.depth, plan.columns, plan.stages)),
+        scores_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, plan.depth))),
+        weights_(builder_.registers(row.operand, layout_of(scores_))),
+        output_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, plan.columns))),
+        peak_(builder_.registers(row.accumulator, layout_of(scores_).reduced(1))),
+        shrink_(builder_.registers(row.accumulator, layout_of(peak_))),
+        // Each thread keeps its own part of a row's total until the end.
+        total_(builder_.registers(row.accumulator, layout_of(scores_).sliced(1, 8))) {}
+
+  Node build() {
+    const Node steps =
+        simplify(maximum(ceil_div(attention_.limit_at(batch_, first_query_ + (plan_.rows - 1)), plan_.depth), 1));
+    const auto first_key = [&](const Node& step) { return simplify((steps - 1 - step) * plan_.depth); };
+    builder_.fill(output_, constant(row_.accumulator, 0));
+    builder_.fill(total_, constant(row_.accumulator, 0));
+    builder_.fill(peak_, minus_infinity(row_.accumulator));
+
+    produce(q_, first_query_);
+    produce(k_, first_key(index(0)));
+    builder_.emit(Op::Consume, {q_.ring});
+    start_scores();
+    finish(scores_, k_, 0);
+    softmax(first_key(index(0)));
+    narrow();
+    builder_.loop(steps - 1, [&](const Node& before) {
+      produce(k_, first_key(before + 1));
+      produce(v_, first_key(before));
+      builder_.emit(Op::Turn, {builder_.capture([&] {
+                      start_scores();
+                      start_output();
+                    })});
+      finish(scores_, k_, 1);
+      softmax(first_key(before + 1));
+      finish(output_, v_, 0);
+      narrow();
+      builder_.assign(output_, [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); });
+    });
+    produce(v_, index(0));
+    start_output();
+    const Node total = builder_.fold(total_, Op::Add, 1);
+    builder_.assign(shrink_, [&](const Node& r, const Node& /*column*/) { return safe_reciprocal(read(total, r, 0)); });
+    finish(output_, v_, 0);
+    write_results(
+        builder_, attention_.group, batch_, {attention_.query, first_query_}, {attention_.width, index(0)},
+        layout_of(output_), attention_.result,
+        [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); }, engine_);
+    return builder_.finish(attention_.name(), plan_.threads());
+  }
+
+ private:
+  [[nodiscard]] Nodes grid() const {
+    Nodes blocks = extents_of(attention_.batch);
+    blocks.push_back(ceil_div(attention_.query[0], plan_.rows));
+    return blocks;
+  }
+
+  Stream make_stream(const StridedView& view, int rows, int columns, int stages) {
+    const Node ring = builder_.ring(stages);
+    return {view, ring, swizzled_tile(builder_, row_.operand, rows, columns, engine_, ring)};
+  }
+
+  void produce(const Stream& stream, const Node& first_row) {
+    const Node copy = statement(
+        Op::CopyIn, {stream.tile, stream.view.view, stream.view.origin(batch_, first_row, index(0))}, std::int64_t{1});
+    builder_.emit(Op::Produce, {stream.ring, copy});
+  }
+
+  void start_scores() {
+    builder_.emit(Op::Consume, {k_.ring});
+    builder_.emit(Op::Mma, {scores_, q_.tile, k_.tile, boolean(false)},
+                  MmaInfo{row_.name, plan_.rows, plan_.depth, depth_});
+  }
+
+  void start_output() {
+    builder_.emit(Op::Consume, {v_.ring});
+    builder_.emit(Op::Mma, {output_, weights_, v_.tile, boolean(true)},
+                  MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, false, true});
+  }
+
+  void finish(const Node& product, const Stream& stream, std::int64_t still_running) {
+    builder_.emit(Op::MmaWait, product == output_ ? Nodes{output_, weights_} : Nodes{product}, still_running);
+    builder_.emit(Op::Release, {stream.ring});
+  }
+
+  void narrow() {
+    builder_.assign(weights_, [&](const Node& r, const Node& c) { return cast(read(scores_, r, c), row_.operand); });
+  }
+
+  /// The positive constant that the score is the dot product times, if it is nothing more than that.
+  [[nodiscard]] std::optional<double> plain_scale() const {
+    const Node& score = attention_.score;
+    if (score == attention_.dot) return 1.0;
+    const bool scaled = score.is(Op::Mul) && score[0] == attention_.dot && score[1].is(Op::Const);
+    return scaled && score[1].as<double>() > 0 && score[1].as<double>() <= 1 ? std::optional(score[1].as<double>())
+                                                                             : std::nullopt;
+  }
+
+  void softmax(const Node& first_key) {
+    const std::optional<double> scale = plain_scale();
+    const auto exp2 = [](const Node& x) { return apply(Op::Exp2, {x}, Accuracy::Half); };
+    if (!scale) {
+      builder_.assign(scores_, [&](const Node& r, const Node& c) {
+        const Places at{{attention_.query, first_query_ + r}, {attention_.key, first_key + c}};
+        return place(attention_.score, batch_ + at, {{attention_.dot, read(scores_, r, c)}});
+      });
+    }
+    builder_.when(lt(attention_.limit_at(batch_, first_query_), first_key + plan_.depth), [&] {
+      builder_.assign(scores_, [&](const Node& r, const Node& c) {
+        return where(lt(first_key + c, attention_.limit_at(batch_, first_query_ + r)), read(scores_, r, c),
+                     minus_infinity(row_.accumulator));
+      });
+    });
+
+    // A plain scale and the change of base go into the one multiply-add before each exp2, and the peak is kept scaled.
+    // Any other score may be as low as a float goes, so it is lowered before it is scaled.
+    const Node factor = constant(row_.accumulator, scale.value_or(1) * std::numbers::log2e);
+    const Node highest = builder_.fold(scores_, Op::Max, 1);
+    builder_.map(layout_of(peak_), [&](const Node& r, const Node& c) {
+      const Node peak = maximum(read(peak_, r, c), scale ? read(highest, r, c) * factor : read(highest, r, c));
+      const Node fall = read(peak_, r, c) - safe_peak(peak);
+      return statement(Op::Group, {write(shrink_, r, c, exp2(scale ? fall : fall * factor)), write(peak_, r, c, peak)});
+    });
+    builder_.assign(scores_, [&](const Node& r, const Node& c) {
+      const Node peak = safe_peak(read(peak_, r, 0));
+      return exp2(scale ? fma(read(scores_, r, c), factor, -peak) : (read(scores_, r, c) - peak) * factor);
+    });
+    builder_.assign(total_, [&](const Node& r, const Node& c) {
+      Node sum = fma(read(total_, r, c), read(shrink_, r, 0), read(scores_, r, c));
+      const int width = layout_of(total_).extent(1);
+      for (int first = width; first < plan_.depth; first += width) sum = sum + read(scores_, r, c + first);
+      return sum;
+    });
+  }
+
+  const Attention& attention_;
+  const Plan& plan_;
+  const MatrixRow& row_;
+  const CopyEngine& engine_;
+  Builder builder_;
+  Places batch_;
+  Node first_query_;
+  int depth_;
+  Stream q_;
+  Stream k_;
+  Stream v_;
+  Node scores_;
+  Node weights_;
+  Node output_;
+  Node peak_;
+  Node shrink_;
+  Node total_;
+};
+
+}  // namespace
+
+std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target) {
+  const std::array<std::array<Node, 3>, 3> operands{{{attention.q, attention.query, attention.depth},
+                                                     {attention.k, attention.key, attention.depth},
+                                                     {attention.v, attention.key, attention.width}}};
+  std::array<StridedView, 3> views;
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    const auto& [value, rows, columns] = operands.at(i);
+    const std::optional<StridedView> view = find_view(value, attention.batch, rows, columns, target.copy_engine);
+    if (!view || view->transposed || view->view.dtype() != row.operand) return std::nullopt;
+    views.at(i) = *view;
+  }
+  const Plan plan = make_plan(attention, row, target);
+  return Tiled{.grid = Emitter(attention, plan, row, target, views).build(), .plan = plan};
+}
+
+}  // namespace pellucid::tile

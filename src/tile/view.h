@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "pellucid/target/target.h"
+#include "tile/builder.h"
+
+namespace pellucid::tile {
+
+/// A stack of matrices that the copy engine can reach.
+struct StridedView {
+  Node view;
+  Nodes batch;              ///< The ranges that its leading axes follow.
+  bool transposed = false;  ///< Its last axis follows `row` rather than `column`.
+
+  /// The origin of a copy that starts at that row and column.
+  [[nodiscard]] Node origin(const Places& places, const Node& row, const Node& column) const;
+};
+
+/// The view that `access` (a Store, a Load, or a Load that is widened) runs over, if the engine can take it.
+std::optional<StridedView> find_view(const Node& access, const Nodes& batch, const Node& row, const Node& column,
+                                     const CopyEngine& engine);
+
+/// A shared tile in the layout that the copy engine writes and the matrix unit reads.
+Node swizzled_tile(Builder& builder, DType dtype, int rows, int columns, const CopyEngine& engine, const Node& ring);
+
+/// The shared memory that lowering takes for the CopyOuts of a block with that many rows.
+constexpr int copy_out_bytes(int rows, const CopyEngine& engine) { return 2 * rows * engine.swizzle; }
+
+/// Runs the stores of `group` for a register tile's worth of results, whose corner is that of `row` and `column`.
+/// `value` replaces the stand-in `result`. Stores go through the copy engine where it can take them.
+void write_results(Builder& builder, const Node& group, const Places& batch, const Place& row, const Place& column,
+                   const Layout& layout, const Node& result, const MapBody& value, const CopyEngine& engine);
+
+}  // namespace pellucid::tile
