@@ -32,6 +32,8 @@ target_compile_features(pellucid_core PUBLIC cxx_std_20)
 target_include_directories(pellucid_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(pellucid_core PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 
+set_source_files_properties(src/runtime/explain.cpp PROPERTIES COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")
+
 # pellucid::pellucid adds files and models. It opens libcurl at run time and prefers archives of the other
 # libraries, so that a program starts on a machine that has none of them.
 find_package(nlohmann_json REQUIRED)

@@ -39,6 +39,10 @@ struct Command {
 /// Each is defined in a file of its name, and listed in main.cpp.
 Command generate_command();
 Command bench_command();
+Command explain_command();
+Command compile_command();
+Command devices_command();
+Command cache_command();
 
 /// These throw UsageError unless the whole text is a number in the range.
 std::int64_t integer_in(const std::string& text, std::int64_t min,

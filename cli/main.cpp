@@ -12,7 +12,10 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
 
-std::vector<Command> all_commands() { return {generate_command(), bench_command()}; }
+std::vector<Command> all_commands() {
+  return {generate_command(), bench_command(),   explain_command(),
+          compile_command(),  devices_command(), cache_command()};
+}
 
 void declare(CLI::App& parser, const Option& option) {
   if (option.value.empty()) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <utility>
 
 #include "base/fail.h"
 #include "pellucid/base/switches.h"
@@ -10,10 +11,12 @@
 namespace pellucid {
 namespace {
 
-enum Listener : std::uint8_t { kLogUnread = 1, kLog = 2, kWindow = 4 };
+enum Listener : std::uint8_t { kLogUnread = 1, kLog = 2, kWindow = 4, kEachCollector = 8 };
 
 // One word, so that publishing to nobody is one load.
 std::atomic<unsigned> listeners{kLogUnread};
+
+thread_local DecisionCollector* collector = nullptr;
 
 struct Window {
   ForkSafeMutex mutex;
@@ -61,6 +64,8 @@ std::uint64_t append(const Decision& decision) {
     if ((listeners & kLogUnread) != 0) read_log_switch();
     if (listeners == 0) return;
     const std::uint64_t sequence = append(decision);
+    if (listeners >= kEachCollector && collector != nullptr)
+      collector->collected.emplace_back(decision).sequence = sequence;
     if ((listeners & kLog) != 0) log_line(fmt::format("#{} {}", sequence, describe(decision)));
   } catch (const std::exception&) {
     std::fputs("pellucid: a decision was lost for lack of memory\n", stderr);
@@ -106,6 +111,14 @@ std::vector<Decision> decisions() {
 std::uint64_t decisions_published() {
   const std::lock_guard lock(window().mutex);
   return window().published;
+}
+
+DecisionCollector::DecisionCollector() : outer_(std::exchange(collector, this)) { listeners += kEachCollector; }
+
+DecisionCollector::~DecisionCollector() {
+  listeners -= kEachCollector;
+  collector = outer_;
+  if (outer_ != nullptr) outer_->collected.insert(outer_->collected.end(), collected.begin(), collected.end());
 }
 
 std::string describe(const Decision& decision) {

@@ -25,6 +25,20 @@ std::uint64_t decisions_published();
 /// Frees the window.
 void stop_recording_decisions();
 
+/// Collects what its own thread publishes while it exists, whether or not a window is open.
+class DecisionCollector {
+ public:
+  DecisionCollector();
+  ~DecisionCollector();
+  DecisionCollector(const DecisionCollector&) = delete;
+  DecisionCollector& operator=(const DecisionCollector&) = delete;
+
+  std::vector<Decision> collected;
+
+ private:
+  DecisionCollector* outer_;
+};
+
 /// Every fact of a decision on one line, as the log shows it.
 std::string describe(const Decision& decision);
 

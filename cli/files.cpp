@@ -1,0 +1,49 @@
+#include "files.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <system_error>
+
+#include "pellucid/base/error.h"
+
+namespace pellucid::cli {
+namespace {
+
+constexpr std::size_t kLongestText = std::size_t{64} << 20;
+
+struct Close {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using File = std::unique_ptr<std::FILE, Close>;
+
+[[noreturn]] void cannot(std::string_view verb, const std::string& path, int code = errno) {
+  throw FileError(fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(code)));
+}
+
+}  // namespace
+
+std::string read_text(const std::string& path) {
+  const File file(std::fopen(path.c_str(), "rb"));
+  if (!file) cannot("read", path);
+  std::string text;
+  std::array<char, 16384> piece{};
+  while (const std::size_t count = std::fread(piece.data(), 1, piece.size(), file.get())) {
+    text.append(piece.data(), count);
+    if (text.size() > kLongestText) cannot("read", path, EFBIG);
+  }
+  if (std::ferror(file.get()) != 0) cannot("read", path);
+  return text;
+}
+
+void write_text(const std::string& path, std::string_view text) {
+  const File file(std::fopen(path.c_str(), "wb"));
+  if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() || std::fflush(file.get()) != 0) {
+    cannot("write", path);
+  }
+}
+
+}  // namespace pellucid::cli
