@@ -60,5 +60,6 @@ endif()
 
 if(PELLUCID_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -20,3 +20,6 @@ find_path(PELLUCID_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda
 if(PELLUCID_CUDA_HEADERS)
   target_include_directories(test_backends SYSTEM PRIVATE ${PELLUCID_CUDA_HEADERS})
 endif()
+
+# The conformance suite also runs on the example back end.
+target_link_libraries(test_runtime PRIVATE toy_backend)

@@ -1,11 +1,12 @@
 #include "device/formulas.h"
 #include "device/timeline.h"
 #include "runtime/executables.h"
+#include "runtime/profiling.h"
 
 namespace pellucid {
 namespace {
 
-class Evaluation final : public Executable {
+class Evaluation final : public Executable, public std::enable_shared_from_this<Evaluation> {
  public:
   Evaluation(const ir::Node& outputs, Device& device)
       : device_(&device),
@@ -36,6 +37,7 @@ class Evaluation final : public Executable {
       static_cast<void>(results.back()->address());
     }
     device_->backend().evaluate(graph_, inputs, results, checked);
+    if (is_profiling()) add_to_profile({shared_from_this(), bindings, {}});
     const auto errors = device_->timeline().errors_of(nullptr, inputs);
     for (const BufferPtr& result : results) result->set_errors(errors);
     return results;

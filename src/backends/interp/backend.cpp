@@ -15,7 +15,8 @@ namespace {
 Target widest_target() {
   Target target = target_named("sm_90a");
   target.name = "the interpreter";
-  target.local_bytes = INT32_MAX;
+  target.processors = 1;
+  target.local_bytes = std::int64_t{1} << 30;
   return target;
 }
 
