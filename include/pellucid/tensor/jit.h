@@ -17,6 +17,8 @@
 
 namespace pellucid {
 
+struct BoundGraph;
+
 struct JitOptions {
   /// An axis that may change between calls, of the tensor at that position or of each tensor in it.
   struct Axis {
@@ -80,6 +82,10 @@ class JitCache {
   std::optional<Values> call(std::span<const Argument> arguments, std::string_view key, const Body& body,
                              Mode mode = Mode::Run);
 
+  /// What that call would run, for tools that explain, verify or export it. It compiles and runs nothing of the
+  /// function.
+  BoundGraph bind(std::span<const Argument> arguments, std::string_view key, const Body& body);
+
  private:
   struct State;
   std::unique_ptr<State> state_;
@@ -106,14 +112,22 @@ class Jitted<Result(Parameters...)> {
       : function_(std::move(function)), cache_(std::make_shared<JitCache>(std::move(options))) {}
 
   Result operator()(Parameters... parameters) const {
-    std::optional<JitCache::Values> results = call(JitCache::Mode::Run, parameters...);
+    std::optional<JitCache::Values> results;
+    if (!is_capturing()) results = flatten([&](auto&&... flat) { return cache_->call(flat...); }, parameters...);
     if (!results) return function_(parameters...);
     if constexpr (std::is_same_v<Result, Tensor>) return std::move(results->tensors.front());
     if constexpr (std::is_same_v<Result, Tensors>) return std::move(results->tensors);
   }
 
   /// Captures and compiles for arguments like these, and runs nothing.
-  void compile(Parameters... parameters) const { call(JitCache::Mode::Compile, parameters...); }
+  void compile(Parameters... parameters) const {
+    flatten([&](auto&&... flat) { cache_->call(flat..., JitCache::Mode::Compile); }, parameters...);
+  }
+
+  /// The BoundGraph of a call with these arguments. Needs "pellucid/tensor/graph.h".
+  [[nodiscard]] auto bind(Parameters... parameters) const {
+    return flatten([&](auto&&... flat) { return cache_->bind(flat...); }, parameters...);
+  }
 
  private:
   static_assert(std::is_same_v<Result, Tensor> || std::is_same_v<Result, Tensors> || std::is_void_v<Result>,
@@ -147,43 +161,56 @@ class Jitted<Result(Parameters...)> {
     }
   };
 
+  /// Hands out the stand-ins for the arguments in order, and takes back what the function left in them.
   struct StandIns {
     JitCache::Values& values;
     std::size_t tensors = 0;
     std::size_t integers = 0;
 
     template <class T>
-    T of(const T& value) {
+    T take(const T& argument) {
       if constexpr (std::is_same_v<T, Tensor>) {
-        Tensor stand_in;
-        if (value.defined()) stand_in.alias(values.tensors[tensors++]);
-        return stand_in;
+        return argument.defined() ? values.tensors[tensors++] : Tensor();
       } else if constexpr (std::is_same_v<T, Tensors>) {
         Tensors list;
-        for (const Tensor& tensor : value) list.push_back(of(tensor));
+        for (const Tensor& tensor : argument) list.push_back(take(tensor));
         return list;
       } else if constexpr (std::is_same_v<T, Size>) {
         return values.integers[integers++];
       } else {
-        return value;
+        return argument;
+      }
+    }
+
+    template <class T>
+    void put_back(const T& argument, const T& left) {
+      if constexpr (std::is_same_v<T, Tensor>) {
+        if (argument.defined() != left.defined()) throw ValueError("jit: a function may not empty or fill an argument");
+        if (argument.defined()) values.tensors[tensors++] = left;
+      } else if constexpr (std::is_same_v<T, Tensors>) {
+        if (argument.size() != left.size()) throw ValueError("jit: a function may not resize a list that it is given");
+        for (std::size_t i = 0; i < left.size(); ++i) put_back(argument[i], left[i]);
       }
     }
   };
 
-  std::optional<JitCache::Values> call(JitCache::Mode mode, Parameters&... parameters) const {
-    if (is_capturing()) return std::nullopt;
+  /// Calls `use` with the flat arguments, the key and the body that a JitCache takes.
+  template <class Use>
+  auto flatten(const Use& use, Parameters&... parameters) const {
     Flat flat;
     ((flat.template add<Parameters>(parameters), ++flat.position), ...);
     const auto body = [&](JitCache::Values& values) {
-      [[maybe_unused]] StandIns stand_ins{values};
-      std::tuple<std::remove_cvref_t<Parameters>...> arguments{stand_ins.of(parameters)...};
+      [[maybe_unused]] StandIns before{values};
+      [[maybe_unused]] StandIns after{values};
+      std::tuple<std::remove_cvref_t<Parameters>...> arguments{before.take(parameters)...};
       JitCache::Values results;
       if constexpr (std::is_same_v<Result, Tensor>) results.tensors.push_back(std::apply(function_, arguments));
       if constexpr (std::is_same_v<Result, Tensors>) results.tensors = std::apply(function_, arguments);
       if constexpr (std::is_void_v<Result>) std::apply(function_, arguments);
+      std::apply([&](const auto&... left) { (after.put_back(parameters, left), ...); }, arguments);
       return results;
     };
-    return cache_->call(flat.arguments, flat.key, std::cref(body), mode);
+    return use(flat.arguments, flat.key, std::cref(body));
   }
 
   std::function<Result(Parameters...)> function_;

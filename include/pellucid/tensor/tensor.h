@@ -35,7 +35,7 @@ constexpr DType dtype_of() {
 /// A lazy array. Operations check their arguments and build a graph, which runs when a value is read.
 ///
 /// A tensor is a value: a copy is cheap and independent. It is also a variable: a jitted function that captured it
-/// sees what is assigned to it later, also after it has been moved to another place.
+/// sees what is assigned to it later, and is captured anew once it has been moved or destroyed.
 class Tensor {
  public:
   /// Holds nothing, and stands for an optional argument that is absent.
@@ -47,7 +47,7 @@ class Tensor {
   Tensor(const Size& number);
 
   Tensor(const Tensor& other);
-  Tensor(Tensor&& other) noexcept = default;
+  Tensor(Tensor&& other) noexcept;
   Tensor& operator=(const Tensor& other) &;
   Tensor& operator=(Tensor&& other) &;  // NOLINT(performance-noexcept-move-constructor): a capture records the write.
   ~Tensor();
@@ -105,6 +105,8 @@ class Tensor {
   /// Makes this handle a second name for the variable `other`, as tied weights are. Copies stay independent.
   void alias(const Tensor& other) &;
   [[nodiscard]] bool is_alias_of(const Tensor& other) const { return cell_ == other.cell_; }
+  /// Has the jitted functions that captured this variable captured anew, since another has taken its place.
+  void retire() const noexcept;
 
   /// The graph that computes the tensor.
   [[nodiscard]] ir::Node node() const;

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ops/check.h"
+
+namespace pellucid::ops {
+
+/// One item of a NumPy index. Masks are not among them: their callers turn them into arrays of positions.
+struct IndexItem {
+  enum class Kind : std::uint8_t { Position, Range, Array, NewAxis, Ellipsis };
+
+  Kind kind = Kind::Range;
+  Node first;  ///< The position, the array, or the start of the range if it has one.
+  Node stop;
+  std::int64_t step = 1;
+};
+
+/// `x[items]`.
+Node get_item(const Node& x, const std::vector<IndexItem>& items);
+
+/// `x` after `x[items] = value`. The value has the type of `x`. Of several writes to one element, the last stays.
+Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& value);
+
+}  // namespace pellucid::ops
