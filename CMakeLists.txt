@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(pellucid VERSION 0.1.0 LANGUAGES CXX)
 
 option(PELLUCID_BUILD_CLI "Build the pellucid program" ${PROJECT_IS_TOP_LEVEL})
+option(PELLUCID_BUILD_PYTHON "Build the Python module, for the interpreter in Python_EXECUTABLE" OFF)
 option(PELLUCID_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 
 set(CMAKE_CXX_STANDARD 20)
@@ -56,6 +57,10 @@ target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8pr
 
 if(PELLUCID_BUILD_CLI)
   add_subdirectory(cli)
+endif()
+
+if(PELLUCID_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(PELLUCID_BUILD_TESTS)

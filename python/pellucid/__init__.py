@@ -1,0 +1,12 @@
+"""A tensor compiler and runtime that shows its work.
+
+The main namespace follows the Python Array API standard. `nn` has layers and their functions, and `random` has
+random numbers.
+"""
+
+from pellucid import nn, random
+from pellucid._core import *
+from pellucid._core import __version__
+from pellucid._jit import Jitted, eval, jit, numerics
+from pellucid._standard import *
+from pellucid._standard import __array_api_version__, __array_namespace_info__
