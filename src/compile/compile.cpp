@@ -7,6 +7,7 @@
 #include "compile/requirements.h"
 #include "lower/lower.h"
 #include "pellucid/ir/build.h"
+#include "pellucid/spec/stages.h"
 #include "render/render.h"
 #include "schedule/prepare.h"
 #include "schedule/schedule.h"
@@ -28,18 +29,20 @@ Decision index_width(const Program& program) {
               wide ? "the target gains nothing from 32 bits, or an offset may not fit in them" : "every offset fits"};
 }
 
-void note(const CompileOptions& options, std::string_view pass, const Node& root) {
+void note(const CompileOptions& options, std::string_view pass, const Spec& spec, const Node& root) {
   if (options.after_pass) options.after_pass(pass, root);
+  type_verify(spec, root, pass);
 }
 
 CompiledKernel compile_kernel(const schedule::Step& step, const Target& target, const CompileOptions& options) {
-  note(options, "schedule", step.kernel);
+  note(options, "schedule", kernel_spec(), step.kernel);
   const tile::Tiled tiled = tile::tile(step.kernel, static_cast<int>(step.slots.size()), target);
-  note(options, "tile", tiled.grid);
+  note(options, "tile", tile_spec(), tiled.grid);
   Nodes buffers = step.slots;
   buffers.insert(buffers.end(), tiled.workspaces.begin(), tiled.workspaces.end());
   CompiledKernel kernel{
       .kernel = step.kernel, .tile = tiled.grid, .program = lower::lower(tiled.grid, buffers, target)};
+  verify_program(kernel.program, "lower");
   kernel.source = render::render(kernel.program, target);
 
   kernel.plan = describe(tiled.plan);
@@ -55,8 +58,9 @@ CompiledKernel compile_kernel(const schedule::Step& step, const Target& target, 
 }  // namespace
 
 Compiled compile(const Node& outputs, const Target& target, const CompileOptions& options) {
+  type_verify(tensor_spec(), outputs);
   const schedule::Prepared prepared = schedule::prepare(outputs, target);
-  note(options, "prepare", prepared.outputs);
+  note(options, "prepare", tensor_spec(), prepared.outputs);
   const schedule::Schedule schedule = schedule::schedule(prepared, options.donated);
 
   Compiled compiled{.symbols = find_all(outputs, Op::Symbol),

@@ -164,8 +164,9 @@ Value with_own_error(const Operation& operation, Value value) {
 double epsilon_of(DType dtype) { return format_of(dtype).epsilon; }
 
 Operation Operation::of(const ir::Node& node) {
-  return {node.op(), node.dtype(), node.sources().back().dtype(),
-          std::holds_alternative<ir::Accuracy>(node.argument())};
+  const bool approximates = (node.op() >= Op::Exp && node.op() <= Op::Erf) || node.is(Op::Div);
+  const bool rough = std::holds_alternative<ir::Accuracy>(node.argument()) || (approximates && is_half(node.dtype()));
+  return {node.op(), node.dtype(), node.sources().back().dtype(), rough};
 }
 
 Value compute_strict(const Operation& operation, std::span<const Value> sources) {

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "interp/reduction.h"
+#include "interp/sample.h"
 #include "interp/strided.h"
 #include "pellucid/ir/graph.h"
 
@@ -338,8 +339,9 @@ bool evaluates_tensor_op(Op op) { return evaluator_of(op) != nullptr; }
 
 std::vector<Array> run_tensor(const Node& outputs, std::span<const Memory> inputs, const ir::Bindings& bindings,
                               const Options& options) {
-  const Nodes wanted = outputs.is(Op::Tuple) ? outputs.sources() : Nodes{outputs};
-  const Nodes order = ir::toposort(outputs);
+  const Node root = options.mode == Mode::Bounded ? with_calls_opened(outputs) : outputs;
+  const Nodes wanted = root.is(Op::Tuple) ? root.sources() : Nodes{root};
+  const Nodes order = ir::toposort(root);
   ir::NodeMap<int> uses;
   for (const Node& node : wanted) ++uses[node];
   for (auto node = order.rbegin(); node != order.rend(); ++node) {

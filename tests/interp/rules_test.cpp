@@ -7,6 +7,7 @@
 #include <random>
 
 #include "interp/support.h"
+#include "lower/math.h"
 #include "pellucid/ir/text.h"
 #include "pellucid/spec/stages.h"
 #include "pellucid/symbolic/simplify.h"
@@ -207,7 +208,8 @@ std::string flaw_of(const ir::Rule& rule) {
 }
 
 TEST(RewriteRules, EveryRuleKeepsTheValueOfItsOwnPattern) {
-  for (const ir::RuleSet* rules : {&ir::simplify_rules()}) {
+  for (const ir::RuleSet* rules : {&ir::simplify_rules(), &lower::half_route_rules(), &lower::half_conversion_rules(),
+                                   &lower::polynomial_rules(), &lower::approximation_rules()}) {
     for (const ir::Rule& rule : rules->rules()) EXPECT_EQ(flaw_of(rule), "") << rule.name;
   }
 }

@@ -1,0 +1,196 @@
+// Compiles each family's kernels for every target, and holds each later stage against the tensor stage.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "interp/graphs.h"
+#include "interp/support.h"
+#include "pellucid/compile/compile.h"
+#include "pellucid/ir/graph.h"
+#include "pellucid/ir/text.h"
+#include "pellucid/spec/accesses.h"
+#include "pellucid/spec/stages.h"
+
+namespace pellucid::interp {
+namespace {
+
+using namespace graphs;
+
+constexpr DType kBf16 = DType::BFloat16;
+const Node kRows = ir::symbol("rows", 1, 300);
+const Node kAt = ir::symbol("at", 0, 300);
+const ir::Bindings kBindings{{"rows", {19}}, {"at", {5}}};
+
+struct Case {
+  std::string name;
+  Nodes outputs;
+  std::vector<std::string> targets = target_names();
+  std::vector<int> donated;
+};
+
+void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
+
+std::int64_t count_of(const Node& expression) { return ir::evaluate(expression, kBindings).integer(); }
+
+std::vector<Data> run_launches(const Compiled& compiled, const Target& target, Stage stage,
+                               const std::vector<Data>& inputs) {
+  using Kind = PlannedBuffer::Kind;
+  std::vector<Data> buffers;
+  for (const PlannedBuffer& planned : compiled.buffers) {
+    if (planned.kind == Kind::Input) {
+      buffers.push_back(inputs.at(planned.index));
+    } else {
+      buffers.push_back(planned.kind == Kind::ErrorWord ? Data(DType::Int32, {0})
+                                                        : Data::unwritten(planned.dtype, count_of(planned.elements)));
+    }
+  }
+  for (const Launch& launch : compiled.launches) {
+    const CompiledKernel& kernel = compiled.kernels[launch.kernel];
+    Buffers memory;
+    for (const int buffer : launch.buffers) memory.push_back(buffers[buffer]);
+    if (stage == Stage::Kernel) run_kernel(kernel.kernel, memory, kBindings);
+    if (stage == Stage::Tile) run_tile(kernel.tile, target, memory, kBindings, {Mode::Bounded});
+    if (stage == Stage::Program) run_program(kernel.program, target, memory, kBindings, {Mode::Bounded});
+    for (const int slot : launch.written) buffers[launch.buffers[slot]].initialized = true;
+  }
+  std::vector<Data> results;
+  for (const int output : compiled.outputs) results.push_back(buffers[output]);
+  return results;
+}
+
+testing::AssertionResult within_radii(const Data& actual, const Data& expected) {
+  const Reals got = actual.reals();
+  const Reals wanted = expected.reals();
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    if (std::fabs(got.at(i) - wanted[i]) <= expected.radii[i] && expected.radii[i] <= 0.1 + 0.01 * std::fabs(wanted[i]))
+      continue;
+    return testing::AssertionFailure() << "element " << i << " is " << got[i] << ", not " << wanted[i] << " within "
+                                       << expected.radii[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+void check_static_facts(const Compiled& compiled) {
+  for (const CompiledKernel& kernel : compiled.kernels) {
+    EXPECT_EQ(ir::parse_node(to_text(kernel.tile)), kernel.tile);
+    EXPECT_EQ(ir::parse_program(to_text(kernel.program)).instructions, kernel.program.instructions);
+  }
+}
+
+class Stages : public testing::TestWithParam<Case> {};
+
+TEST_P(Stages, AgreeWithTheTensorStage) {
+  const Case& test = GetParam();
+  const Node outputs = ir::tuple(test.outputs);
+  Nodes params = find_all(outputs, Op::Param);
+  std::ranges::sort(params, {}, &Node::number);
+  std::vector<Data> inputs;
+  for (const Node& param : params)
+    inputs.emplace_back(param.dtype(), small_integers(count_of(ir::product(param.shape())), 3, inputs.size()));
+  const std::vector<Array> expected =
+      run_tensor(outputs, Buffers(inputs.begin(), inputs.end()), kBindings, {Mode::Bounded});
+
+  ir::NodeSet kernels;
+  for (const std::string& name : test.targets) {
+    SCOPED_TRACE(name);
+    const Target target = target_named(name);
+    const auto check = [](std::string_view pass, const Node& root) { type_verify(ir::full_spec(), root, pass); };
+    const Compiled compiled = compile(outputs, target, {.donated = test.donated, .after_pass = check});
+    check_static_facts(compiled);
+    const bool new_kernels = kernels.insert(compiled.kernels.front().kernel).second;
+    for (const Stage stage : {Stage::Kernel, Stage::Tile, Stage::Program}) {
+      if (stage == Stage::Kernel && !new_kernels) continue;
+      SCOPED_TRACE("stage " + std::to_string(static_cast<int>(stage)) + ", " + compiled.kernels.back().plan);
+      try {
+        const std::vector<Data> actual = run_launches(compiled, target, stage, inputs);
+        for (std::size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(within_radii(actual[i], expected[i]));
+      } catch (const Error& error) {
+        ADD_FAILURE() << error.what();
+      }
+    }
+  }
+}
+
+std::vector<Case> map_and_reduce_cases() {
+  const Node x = input(0, {kRows, 77});
+  const Node half = widen(input(0, {5, 264}, kBf16));
+  const Node squares = reduce(Op::Add, half * half, 1);
+  const Node table = input(0, {4, 24});
+  const Node ids = expand(input(1, {kRows, 1}, DType::Int32), shape({kRows, 24}));
+  const Node cache = input(0, {3, 400, 8});
+  return {
+      {"elementwise", {ir::apply(Op::Tanh, {x * 0.3}) + expand(input(1, {1, 77}), x.shape())}},
+      {"bytes", {maximum(input(0, {1003}, DType::Int8), input(1, {1003}, DType::Int8)) * 50}},
+      {"transpose", {transposed(input(0, {70, 45}))}},
+      {"softmax", {softmax(x)}},
+      {"long_softmax", {softmax(input(0, {2, 4100}))}},
+      {"rms_norm", {narrow(half / expand(ir::apply(Op::Sqrt, {squares + 1e-5}), half.shape()), kBf16)}},
+      {"column_sums", {reduce(Op::Add, x, 0)}},
+      {"split_sum", {reduce(Op::Add, input(0, {140001}), 0)}, {"x86-avx2", "sm_90a"}},
+      {"matrix_vector",
+       {matmul(input(0, {1, 100}), input(1, {100, 70})), matmul(input(0, {1, 100}), transposed(input(2, {70, 100})))}},
+      {"embedding", {Node(Op::Gather, table.type(), {table, ids}, std::int64_t{0})}},
+      {"concat",
+       {Node(Op::Concat, x.type(), {ir::tuple(shape({kRows, 80})), x, input(1, {kRows, 3})}, std::int64_t{1})}},
+      {"update",
+       {Node(Op::Update, cache.type(), {cache, input(1, {3, kRows, 8}), ir::tuple(shape({0, kAt, 0}))}, Ints{1, 1, 1})},
+       target_names(),
+       {0}},
+  };
+}
+
+std::vector<Case> contraction_cases() {
+  const auto product = [](Extent m, Extent k, Extent n, DType dtype) {
+    return narrow(matmul(input(0, {m, k}, dtype), input(1, {k, n}, dtype)), dtype);
+  };
+  const Node linear = matmul(input(0, {kRows, 72}, kBf16), transposed(input(1, {136, 72}, kBf16)));
+  return {
+      {"matmul", {product(37, 29, 70, DType::Float32)}},
+      {"matmul_float64", {product(kRows, 17, 33, DType::Float64)}},
+      {"matmul_int32", {product(9, 11, 13, DType::Int32)}},
+      {"batched_matmul", {matmul(transposed(input(0, {3, 20, 17})), input(1, {3, 20, 18}))}},
+      {"linear_with_epilogue", {narrow(maximum(linear + expand(input(2, {1, 136}), linear.shape()), 0.0), kBf16)}},
+      {"matmul_unaligned", {product(70, 21, 35, DType::Float16)}, {"x86-avx512", "sm_90a"}},
+      {"matmul_transposed_left",
+       {matmul(transposed(input(0, {40, 72}, kBf16)), input(1, {40, 80}, kBf16))},
+       {"sm_90a"}},
+      {"matmul_deep", {product(72, 392, 72, kBf16)}, {"sm_90a"}},
+  };
+}
+
+std::vector<Case> streaming_cases() {
+  const auto attend = [](int heads, Extent queries, Extent keys, int depth, DType dtype, bool causal) {
+    return attention(input(0, {heads, queries, depth}, dtype), input(1, {heads, keys, depth}, dtype),
+                     input(2, {heads, keys, depth}, dtype), causal);
+  };
+  return {
+      {"attention", {attend(2, 21, 37, 16, DType::Float32, false)}},
+      {"causal_attention", {attend(1, kRows, kRows + kAt, 64, kBf16, true)}},
+      {"decoding_attention", {attend(3, 1, kRows + kAt, 64, DType::Float32, false)}},
+      {"long_causal_attention", {attend(1, 140, 140, 64, kBf16, true)}, {"sm_90a"}},
+      {"wide_attention", {attend(1, 24, 300, 128, DType::Float16, false)}, {"sm_90a"}},
+  };
+}
+
+std::vector<Case> ordered_cases() {
+  const Node x = input(0, {4, 37});
+  const auto scatter = [&](Op op) {
+    return Node(Op::Scatter, x.type(), {x, input(1, {kRows}, DType::Int64), input(2, {kRows, 37})}, ir::ReduceInfo{op});
+  };
+  return {
+      {"scan", {Node(Op::Scan, DType::Float32, {input(0, {3, 700})}, ir::ReduceInfo{Op::Add})}},
+      {"sort", {Node(Op::Sort, DType::Int64, {input(0, {2, kRows + 50}, DType::Int32)})}},
+      {"scatter", {scatter(Op::Store)}},
+      {"scatter_add", {scatter(Op::Add)}},
+  };
+}
+
+const auto kName = [](const testing::TestParamInfo<Case>& info) { return info.param.name; };
+INSTANTIATE_TEST_SUITE_P(MapAndReduce, Stages, testing::ValuesIn(map_and_reduce_cases()), kName);
+INSTANTIATE_TEST_SUITE_P(Contraction, Stages, testing::ValuesIn(contraction_cases()), kName);
+INSTANTIATE_TEST_SUITE_P(Streaming, Stages, testing::ValuesIn(streaming_cases()), kName);
+INSTANTIATE_TEST_SUITE_P(Ordered, Stages, testing::ValuesIn(ordered_cases()), kName);
+
+}  // namespace
+}  // namespace pellucid::interp
