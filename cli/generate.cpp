@@ -16,15 +16,6 @@ struct Arguments {
   models::GenerateOptions generate;
 };
 
-std::string_view name_of(models::StopReason reason) {
-  switch (reason) {
-    case models::StopReason::EndToken: return "end_token";
-    case models::StopReason::MaxTokens: return "max_tokens";
-    case models::StopReason::ContextLength: break;
-  }
-  return "context_length";
-}
-
 int generate(Arguments arguments) {
   // Without a seed each run differs, and says which seed repeats it.
   models::GenerateOptions& options = arguments.generate;
@@ -63,7 +54,7 @@ int generate(Arguments arguments) {
         .integer("generated_tokens", tokens.generated_tokens())
         .text("stop_reason", name_of(*tokens.stop_reason()))
         .text("device", model.device())
-        .text("dtype", pellucid::name_of(model.dtype()))
+        .text("dtype", name_of(model.dtype()))
         .number("load_seconds", load_seconds)
         .number("first_token_seconds", first_seconds)
         .number("tokens_per_second", rate);
@@ -77,8 +68,8 @@ int generate(Arguments arguments) {
     print_note(fmt::format("Stopped at the model's context length of {} tokens.", model.config().context_length));
   }
   print_note(fmt::format("[{} tokens on {} in {}{}: load {:.2f} s, first token {:.2f} s{}]", tokens.generated_tokens(),
-                         model.device(), pellucid::name_of(model.dtype()),
-                         samples ? fmt::format(", seed {}", *options.seed) : "", load_seconds, first_seconds,
+                         model.device(), name_of(model.dtype()), samples ? fmt::format(", seed {}", *options.seed) : "",
+                         load_seconds, first_seconds,
                          steady_tokens > 0 ? fmt::format(", then {:.1f} tokens/s", rate) : ""));
   return 0;
 }

@@ -4,9 +4,10 @@ The main namespace follows the Python Array API standard. `nn` has layers and th
 random numbers.
 """
 
-from pellucid import nn, random
+from pellucid import models, nn, random
 from pellucid._core import *
 from pellucid._core import __version__
+from pellucid._files import save
 from pellucid._jit import Jitted, eval, jit, numerics
 from pellucid._standard import *
 from pellucid._standard import __array_api_version__, __array_namespace_info__

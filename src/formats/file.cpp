@@ -1,6 +1,5 @@
 #include "formats/file.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -11,7 +10,6 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
-#include <system_error>
 #include <utility>
 
 #include "base/fail.h"
@@ -20,7 +18,7 @@ namespace pellucid::formats {
 namespace {
 
 [[noreturn]] void fail_to(std::string_view action, const std::string& path) {
-  fail<FileError>("cannot {} {}: {}", action, path, std::generic_category().message(errno));
+  fail<FileError>("cannot {} {}: {}", action, path, posix::last_error());
 }
 
 template <class Call>
@@ -47,12 +45,6 @@ std::string temporary_beside(const std::string& path) {
 
 File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
 
-File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
-
-File::~File() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-}
-
 File File::to_read(const std::string& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -70,14 +62,14 @@ File File::to_append(const std::string& path) {
 
 std::uint64_t File::size() const {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) fail_to("read", path_);
+  if (::fstat(descriptor_.get(), &status) != 0) fail_to("read", path_);
   return status.st_size;
 }
 
 void File::read(std::uint64_t offset, std::span<std::byte> into) const {
   while (!into.empty()) {
     const ssize_t count = until_not_interrupted(
-        [&] { return ::pread(descriptor_, into.data(), into.size(), static_cast<off_t>(offset)); });
+        [&] { return ::pread(descriptor_.get(), into.data(), into.size(), static_cast<off_t>(offset)); });
     if (count < 0) fail_to("read", path_);
     if (count == 0) fail<FileError>("{} was cut short while it was being read", path_);
     offset += count;
@@ -95,30 +87,26 @@ std::shared_ptr<std::byte> File::map(std::uint64_t offset, std::size_t size) con
   const std::size_t lead = offset % ::sysconf(_SC_PAGESIZE);
   const std::size_t length = lead + size;
   // Writable, so that a consumer of shared memory that writes to it gets its own page and not a signal.
-  void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_,
+  void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_.get(),
                        static_cast<off_t>(offset - lead));
   if (start == MAP_FAILED) return nullptr;
   return {static_cast<std::byte*>(start) + lead, [start, length](std::byte*) { ::munmap(start, length); }};
 }
 
 void File::append(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = until_not_interrupted([&] { return ::write(descriptor_, bytes.data(), bytes.size()); });
-    if (count < 0) fail_to("write", path_);
-    bytes.remove_prefix(count);
-  }
+  if (!posix::write_all(descriptor_, bytes)) fail_to("write", path_);
 }
 
 void File::clear() {
-  if (::ftruncate(descriptor_, 0) != 0) fail_to("write", path_);
+  if (::ftruncate(descriptor_.get(), 0) != 0) fail_to("write", path_);
 }
 
 void File::sync() {
-  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write", path_);
+  if (::fsync(descriptor_.get()) != 0 && errno != EINVAL) fail_to("write", path_);
 }
 
 void File::lock() {
-  if (until_not_interrupted([&] { return ::flock(descriptor_, LOCK_EX); }) != 0) fail_to("lock", path_);
+  if (until_not_interrupted([&] { return ::flock(descriptor_.get(), LOCK_EX); }) != 0) fail_to("lock", path_);
 }
 
 AtomicFile::AtomicFile(const std::string& path) : temporary_(temporary_beside(path)), file_(create(temporary_, path)) {}
@@ -150,17 +138,6 @@ bool is_folder(const std::string& path) { return has_type(path, S_IFDIR); }
 std::string folder_of(const std::string& path) {
   const std::size_t slash = path.rfind('/');
   return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
-}
-
-std::vector<std::string> list_folder(const std::string& path) {
-  const std::unique_ptr<DIR, void (*)(DIR*)> folder(::opendir(path.c_str()), [](DIR* open) { ::closedir(open); });
-  if (!folder) fail_to("list", path);
-  std::vector<std::string> names;
-  while (const dirent* entry = ::readdir(folder.get())) {
-    if (is_plain_name(entry->d_name)) names.emplace_back(entry->d_name);
-  }
-  std::sort(names.begin(), names.end());
-  return names;
 }
 
 void make_folders(const std::string& path) {

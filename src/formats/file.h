@@ -6,7 +6,8 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "base/posix.h"
 
 namespace pellucid::formats {
 
@@ -16,10 +17,6 @@ class File {
   static File to_read(const std::string& path);
   /// Creates the file if it is missing.
   static File to_append(const std::string& path);
-
-  File(File&& other) noexcept;
-  File& operator=(File&&) = delete;
-  ~File();
 
   const std::string& path() const { return path_; }
   std::uint64_t size() const;
@@ -42,7 +39,7 @@ class File {
   friend class AtomicFile;
   File(int descriptor, std::string path);
 
-  int descriptor_;
+  posix::Descriptor descriptor_;
   std::string path_;
 };
 
@@ -70,9 +67,6 @@ bool is_folder(const std::string& path);
 
 /// The path up to its last slash, or ".".
 std::string folder_of(const std::string& path);
-
-/// The names in a folder, sorted.
-std::vector<std::string> list_folder(const std::string& path);
 
 /// Creates a folder and any that are missing above it.
 void make_folders(const std::string& path);

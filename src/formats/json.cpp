@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/json_writing.h"
 #include "formats/file.h"
-#include "formats/utf8.h"
 
 namespace pellucid::formats {
 
@@ -230,18 +230,6 @@ void Json::refuse(std::string_view problem) const {
   std::string path = path_to(*tree_, index_);
   if (!is_present()) path += fmt::format("{}{}", path.empty() ? "" : ".", absent_);
   fail<FileError>("{}: {} {}", tree_->source, path.empty() ? "the top level" : formats::quoted(path), problem);
-}
-
-std::string json_string(std::string_view text) {
-  if (const auto at = find_invalid_utf8(text)) {
-    fail<ValueError>("JSON holds only UTF-8 text, and the byte after {} is not", formats::quoted(text.substr(0, *at)));
-  }
-  std::string result = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') result += '\\';
-    result += static_cast<unsigned char>(c) < ' ' ? fmt::format("\\u{:04x}", static_cast<int>(c)) : std::string(1, c);
-  }
-  return result + '"';
 }
 
 }  // namespace pellucid::formats

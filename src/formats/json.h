@@ -74,7 +74,4 @@ class JsonDocument {
   std::shared_ptr<const JsonTree> tree_;
 };
 
-/// `text` as a JSON string, quotes included. Throws ValueError if it is not UTF-8.
-std::string json_string(std::string_view text);
-
 }  // namespace pellucid::formats

@@ -1,7 +1,5 @@
 #include "pellucid/formats/safetensors.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <set>
 
@@ -9,6 +7,7 @@
 #include "formats/file.h"
 #include "formats/json.h"
 #include "formats/safetensors_header.h"
+#include "pellucid/device/host_allocator.h"
 #include "pellucid/tensor/creation.h"
 #include "pellucid/tensor/jit.h"
 
@@ -26,7 +25,7 @@ std::string checkpoint_in(const std::string& folder) {
   for (const char* name : {"/model.safetensors", "/model.safetensors.index.json"}) {
     if (formats::is_file(folder + name)) return folder + name;
   }
-  const std::vector<std::string> names = formats::list_folder(folder);
+  const std::vector<std::string> names = posix::list_folder(folder);
   for (const char* ending : {".safetensors.index.json", ".safetensors"}) {
     const auto fits = [&](const std::string& name) { return name.ends_with(ending) && !name.starts_with('.'); };
     const auto count = std::count_if(names.begin(), names.end(), fits);
@@ -59,12 +58,10 @@ std::map<std::string, std::string> read_index(const std::string& path) {
   return shards;
 }
 
-/// Memory straight from the system, so that it goes straight back. Huge pages make filling it several times quicker.
-std::shared_ptr<std::byte> allocate_pages(std::size_t bytes) {
-  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail<MemoryError>("the host has no room for a tensor of {} bytes", bytes);
-  ::madvise(start, bytes, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(start), [bytes](std::byte* pages) { ::munmap(pages, bytes); }};
+/// Not through a device, which would keep the memory for reuse after the tensor is dropped.
+std::shared_ptr<std::byte> allocate_on_host(std::size_t bytes) {
+  const Allocation memory = HostAllocator().allocate(bytes, {});
+  return {static_cast<std::byte*>(memory.handle), [memory](std::byte*) { HostAllocator().free(memory); }};
 }
 
 }  // namespace
@@ -166,7 +163,7 @@ Tensor Checkpoint::read(const std::string& name, const ReadOptions& options) con
   const bool is_aligned = stored.offset % size_of(type) == 0;
   std::shared_ptr<std::byte> data = options.mmap && is_aligned ? file->map(stored.offset, stored.bytes) : nullptr;
   if (!data) {
-    data = allocate_pages(stored.bytes);
+    data = allocate_on_host(stored.bytes);
     file->read(stored.offset, {data.get(), stored.bytes});
   }
   return borrow(data.get(), type, shape(name), data, {.device = options.device});

@@ -7,7 +7,9 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/json_writing.h"
 #include "formats/json.h"
+#include "formats/utf8.h"
 
 namespace pellucid::formats {
 namespace {
@@ -155,6 +157,8 @@ std::string write_safetensors_header(const SafetensorsHeader& header) {
                              type->first, extents, offset, offset + tensor.bytes));
     offset += tensor.bytes;
   }
+
+  if (find_invalid_utf8(members)) fail<ValueError>("save: names and metadata must be UTF-8");
 
   // Data that starts on a cache line can be used where it is mapped.
   std::string bytes = std::string(kLengthBytes, '\0') + "{" + members + "}";

@@ -30,6 +30,15 @@ std::vector<std::int64_t> checked_prompt(std::span<const std::int64_t> prompt, c
 
 }  // namespace
 
+std::string_view name_of(StopReason reason) {
+  switch (reason) {
+    case StopReason::EndToken: return "end_token";
+    case StopReason::MaxTokens: return "max_tokens";
+    case StopReason::ContextLength: break;
+  }
+  return "context_length";
+}
+
 TokenStream::TokenStream(std::shared_ptr<const Runner> runner, std::span<const std::int64_t> prompt,
                          const GenerateOptions& options)
     : runner_(std::move(runner)),

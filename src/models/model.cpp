@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "base/json_writing.h"
 #include "formats/file.h"
 #include "formats/json.h"
 #include "models/runner.h"
@@ -57,7 +58,7 @@ std::string config_with(const Json& config, DType dtype) {
   std::string text = "{\n";
   for (const Json& member : config.members()) {
     if (member.key() == "dtype" || member.key() == "torch_dtype") continue;
-    text += fmt::format("  {}: {},\n", formats::json_string(member.key()), member.text());
+    text += fmt::format("  {}: {},\n", json_string(member.key()), member.text());
   }
   return text + fmt::format("  \"dtype\": \"{0}\",\n  \"torch_dtype\": \"{0}\"\n}}\n", name_of(dtype));
 }

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "pellucid/tensor/array.h"
+#include "pellucid/tensor/graph.h"
 
 namespace pellucid::models {
 namespace {
@@ -81,10 +82,17 @@ Cache Runner::new_cache(std::int64_t batch, std::int64_t max_length) const {
     fail<ValueError>("new_cache: max_length is {}, and must lie between 1 and the model's context length of {}",
                      max_length, config_.context_length);
   }
+  const Shape shape = {2, batch, config_.key_value_heads, max_length, config_.head_size};
+  std::int64_t elements = 1;
+  for (const Size& extent : shape) {
+    if (__builtin_mul_overflow(elements, extent.value(), &elements)) {
+      fail<MemoryError>("new_cache: no device has room for a cache of {} in each layer", to_string(shape));
+    }
+  }
+  // Filling it would take a kernel for each size, and touch pages that a short text never needs.
   Tensors layers;
   for (std::int64_t layer = 0; layer < config_.layers; ++layer) {
-    layers.push_back(empty({2, batch, config_.key_value_heads, max_length, config_.head_size},
-                           {.dtype = dtype(), .device = device()}));
+    layers.push_back(from_buffer(pellucid::device(device()).create_buffer(elements, dtype()), shape));
   }
   return Cache(std::move(layers));
 }

@@ -76,6 +76,9 @@ struct GenerateOptions {
 
 enum class StopReason : std::uint8_t { EndToken, MaxTokens, ContextLength };
 
+/// Such as "end_token".
+std::string_view name_of(StopReason reason);
+
 /// Computes the tokens that follow a prompt, one for each call. It keeps the model's weights alive.
 class TokenStream {
  public:
