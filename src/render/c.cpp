@@ -137,7 +137,7 @@ class CPrinter final : public Printer {
     if (node.size() > 1) {
       const std::string other = flags ? converted(name(node[1]), stored) : name(node[1]);
       value = node[2].lanes() == 1
-                  ? fmt::format("{} ? {} : {}", name(node[2]), value, other)
+                  ? fmt::format("{} ? ({}){} : {}", name(node[2]), type_name(stored), value, other)
                   : fmt::format("{}({}, {}, {})", masked("load", stored), pointer(node[0]), other, name(node[2]));
     }
     define(node, flags ? converted("(" + value + ")", node.type()) + " != 0" : value);

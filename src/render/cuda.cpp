@@ -38,16 +38,14 @@ class CudaPrinter final : public Printer {
     for (std::size_t i = 0; i < program().views.size(); ++i)
       parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
     const std::string instructions = body();
-    // Handing registers between roles needs the kernel to own all of a processor's.
-    const bool roles =
-        std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::MmaIssue); });
+    
     const std::string cluster =
         program().cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", program().cluster) : "";
     return fmt::format(
-        "{}\nextern \"C\" __global__ __launch_bounds__({}{}){} void {}({}) {{\n"
+        "{}\nextern \"C\" __global__ __launch_bounds__({}, 1){} void {}({}) {{\n"
         "  extern __shared__ __align__(1024) char local[];\n{}{}}}\n",
-        prelude(), program().threads, roles ? ", 1" : "", cluster, program().name, join(parameters),
-        roles ? "  const u32 local_start = __cvta_generic_to_shared(local);\n" : "", instructions);
+        prelude(), program().threads, cluster, program().name, join(parameters),
+        has_roles_ ? "  const u32 local_start = __cvta_generic_to_shared(local);\n" : "", instructions);
   }
 
  private:
@@ -74,6 +72,10 @@ class CudaPrinter final : public Printer {
       case Op::Launch:
         define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
         return true;
+      case Op::Range:
+        // Unrolled, the loops of a producer outgrow its few registers, and those of a consumer gain nothing.
+        if (has_roles_) line("#pragma unroll 1");
+        return false;
       case Op::View:
         alias(node, fmt::format("&view{}", std::ranges::find(program().views, node) - program().views.begin()));
         return true;
@@ -330,6 +332,7 @@ class CudaPrinter final : public Printer {
     return true;
   }
 
+  bool has_roles_ = std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::BulkLoad); });
   /// For a variable that holds a rounded 16-bit float, the float32 before rounding: one instruction rounds a pair.
   std::unordered_map<std::string, std::string> unrounded_;
 };
