@@ -65,6 +65,7 @@ endif()
 
 if(PELLUCID_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(bench)
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -7,6 +7,7 @@ random numbers.
 from pellucid import models, nn, random
 from pellucid._core import *
 from pellucid._core import __version__
+from pellucid._explain import explain, forbid_compilation, profile
 from pellucid._files import save
 from pellucid._jit import Jitted, eval, jit, numerics
 from pellucid._standard import *

@@ -46,15 +46,28 @@ std::vector<std::string> contradictions(const CompiledKernel& kernel, const Prof
   if (!stats.warnings.empty()) found.push_back("the toolchain did not do as it was asked: " + stats.warnings);
 
   for (const Decision& decision : kernel.decisions) {
-    const std::string first_word = decision.chose.substr(0, decision.chose.find_first_of(" ,"));
-    if (decision.site == "matrix" && !uses_row(kernel.program, first_word).value_or(true)) {
-      found.push_back(fmt::format("it claims the matrix instruction {}, and its program has none", first_word));
+    if (decision.site == "matrix" && !uses_row(kernel.program, decision.chose).value_or(true)) {
+      found.push_back(fmt::format("it claims the matrix instruction {}, and its program has none", decision.chose));
     }
+  }
+  return found;
+}
+
+std::vector<std::string> contradictions(const Compiled& plan, const ProfiledCall& call) {
+  std::vector<std::string> found;
+  for (const Decision& decision : plan.decisions) {
     std::int64_t parts = 0;
-    std::from_chars(first_word.data(), first_word.data() + first_word.size(), parts);
-    if (decision.site == "split" && launch.blocks < parts) {
-      found.push_back(fmt::format("it claims a split into {}, and {} blocks were launched", parts, launch.blocks));
-    }
+    std::from_chars(decision.chose.data(), decision.chose.data() + decision.chose.size(), parts);
+    if (decision.site != "split" || parts <= 1) continue;
+    const auto spreads_parts = [&](const ProfiledLaunch& timed) {
+      const Launch& launch = plan.launches[timed.launch];
+      return timed.blocks > 1 && std::ranges::any_of(launch.written, [&](int slot) {
+               return ir::evaluate(plan.buffers[launch.buffers[slot]].elements, call.bindings).integer() % parts == 0;
+             });
+    };
+    if (std::ranges::any_of(call.launches, spreads_parts)) continue;
+    found.push_back(
+        fmt::format("the {} claims {}, and no launch spread them over blocks", decision.op, decision.chose));
   }
   return found;
 }

@@ -102,6 +102,7 @@ class Builder {
     const Compiled* plan = call.executable->compiled();
     if (plan == nullptr) return;
     for (const Decision& decision : plan->decisions) add(decision);
+    for (const std::string& line : contradictions(*plan, call)) result_.contradictions.push_back(line);
 
     const std::vector<std::int64_t> live = live_bytes(*plan, call);
     std::map<int, std::size_t> writers;

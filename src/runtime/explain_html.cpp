@@ -197,6 +197,12 @@ std::string kernel_table(const Explanation& explanation) {
   return html + "</table>";
 }
 
+std::string contradicted(const std::vector<std::string>& lines) {
+  std::string html;
+  for (const std::string& line : lines) html += R"(<p class="slow">Contradiction: )" + escaped(line) + "</p>";
+  return html;
+}
+
 std::string kernel_section(const KernelReport& kernel, std::size_t number) {
   std::vector<std::string> figures = {fmt::format("blocks {}", kernel.blocks),
                                       fmt::format("threads {}", kernel.threads)};
@@ -209,8 +215,7 @@ std::string kernel_section(const KernelReport& kernel, std::size_t number) {
   std::string html =
       fmt::format(R"(<h3 id="k{}">{}</h3><p>{}: {}</p><p class="note">{}; {}</p>)", number, escaped(kernel.name),
                   escaped(joined(kernel.ops, " ")), escaped(kernel.shapes), escaped(kernel.plan), joined(figures));
-  for (const std::string& line : kernel.contradictions)
-    html += R"(<p class="slow">Contradiction: )" + escaped(line) + "</p>";
+  html += contradicted(kernel.contradictions);
   for (const StageText& stage : kernel.stages) {
     html += fmt::format("<details><summary>{}</summary><pre>{}</pre></details>\n", escaped(stage.stage),
                         escaped(stage.text));
@@ -224,6 +229,7 @@ std::string to_html(const Explanation& explanation) {
   const std::string title = escaped(explanation.title.empty() ? "Explanation" : explanation.title);
   std::string html =
       fmt::format("{0}<title>{1}</title><h1>{1}</h1><p>{2}</p>\n", kHead, title, wording::summary(explanation));
+  html += contradicted(explanation.contradictions);
   if (!explanation.launches.empty()) {
     html += fmt::format(
         R"(<h2>Kernels</h2>{}<div class="pair"><div><h2>Roofline</h2>{}</div><div><h2>Memory</h2>{}</div></div>)",

@@ -135,6 +135,7 @@ std::string to_text(const Explanation& explanation) {
 
   std::vector<wording::Row> rows = {wording::kernel_heading()};
   std::string contradicted;
+  for (const std::string& line : explanation.contradictions) contradicted += printable("  " + line) + "\n";
   const double total = explanation.seconds();
   for (const std::size_t i : wording::slowest_first(explanation)) {
     const KernelReport& kernel = explanation.kernels[i];
@@ -157,10 +158,12 @@ std::string to_json(const Explanation& explanation) {
     return fmt::format(R"({{"name":{},"value":{},"set":{}}})", json_string(each.name), json_string(each.value),
                        each.set);
   };
-  return fmt::format(R"({{"title":{},"seconds":{},"versions":{},"switches":{},"kernels":{},"decisions":{}}})",
+  return fmt::format(R"({{"title":{},"seconds":{},"versions":{},"switches":{},"kernels":{},"decisions":{},)"
+                     R"("contradictions":{}}})",
                      json_string(explanation.title), explanation.seconds(), json_list(explanation.versions, fact),
                      json_list(explanation.switches, switch_json), json_list(explanation.kernels, kernel_json),
-                     json_list(explanation.decisions, decision_json));
+                     json_list(explanation.decisions, decision_json),
+                     json_list(explanation.contradictions, json_string));
 }
 
 }  // namespace pellucid

@@ -21,6 +21,8 @@ std::vector<StageText> stages_of(const CompiledKernel& kernel);
 
 /// Where what the compiler claims of a kernel differs from what its program, its launch or the toolchain shows.
 std::vector<std::string> contradictions(const CompiledKernel& kernel, const ProfiledLaunch& launch);
+/// The same for the claims that belong to no single kernel, against the grids that a call launched.
+std::vector<std::string> contradictions(const Compiled& plan, const ProfiledCall& call);
 
 /// The best that the device was seen to do, with kernels from the same compiler.
 double measured_bandwidth(Device& device);
@@ -66,9 +68,10 @@ struct Explanation {
   std::string title;
   std::vector<Fact> versions;
   std::vector<Switch> switches;
-  std::vector<KernelReport> kernels;   ///< In the order of their first launches.
-  std::vector<LaunchReport> launches;  ///< In order.
-  std::vector<Decision> decisions;     ///< Slow paths first.
+  std::vector<KernelReport> kernels;        ///< In the order of their first launches.
+  std::vector<LaunchReport> launches;       ///< In order.
+  std::vector<Decision> decisions;          ///< Slow paths first.
+  std::vector<std::string> contradictions;  ///< Those that belong to no single kernel.
 
   [[nodiscard]] double seconds() const;
 };
