@@ -1,3 +1,9 @@
 add_library(toy_backend STATIC custom_backend.cpp)
 target_include_directories(toy_backend PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(toy_backend PUBLIC pellucid::core Threads::Threads)
+
+add_executable(use_custom_backend use_custom_backend.cpp)
+target_link_libraries(use_custom_backend PRIVATE toy_backend)
+add_test(NAME use_custom_backend COMMAND use_custom_backend)
+set_tests_properties(use_custom_backend PROPERTIES
+  PASS_REGULAR_EXPRESSION "on TOY is 54\\.\nTOY cannot run kernel .* it needs float64")

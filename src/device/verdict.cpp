@@ -29,9 +29,10 @@ std::string refusal_message(const Verdict& verdict, std::string_view device, std
 std::vector<std::string> feature_names() { return {"float64", "int64", "float16", "bfloat16", "atomics"}; }
 
 std::string describe(const MatrixConfig& config) {
-  return fmt::format("a {}{}x{}x{} matrix instruction, {} x {} + {} -> {}, for a {}", config.saturate ? "saturating " : "",
-                     config.m, config.n, config.k, name_of(config.a), name_of(config.b), name_of(config.c),
-                     name_of(config.result), config.scope == MatrixScope::Thread ? "thread" : "group");
+  return fmt::format("the {}{}x{}x{} matrix instruction, {} x {} + {} -> {}, for a {}",
+                     config.saturate ? "saturating " : "", config.m, config.n, config.k, name_of(config.a),
+                     name_of(config.b), name_of(config.c), name_of(config.result),
+                     config.scope == MatrixScope::Thread ? "thread" : "group");
 }
 
 }  // namespace pellucid

@@ -238,7 +238,7 @@ std::string to_html(const Explanation& explanation) {
   }
 
   html += R"(<h2>Decisions</h2><ul class="tall">)";
-  for (const Decision& decision : explanation.decisions) {
+  for (const Decision& decision : wording::merged_decisions(explanation)) {
     html += fmt::format("<li{}>{}</li>\n", decision.slow_path ? R"( class="slow")" : "", escaped(describe(decision)));
   }
   html += "</ul><h2>Versions and switches</h2><table>";

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "base/join.h"
@@ -11,7 +12,7 @@ namespace wording {
 namespace {
 
 // A longer cell pushes its own row out, and leaves the others as they are.
-constexpr std::size_t kWidestColumn = 48;
+constexpr std::size_t kWidestColumn = 56;
 
 std::string bound_of(const KernelReport& kernel) {
   const double arithmetic = kernel.arithmetic_share();
@@ -66,6 +67,23 @@ Row kernel_row(const KernelReport& kernel, double total_seconds) {
           joined(kernel.ops, " "),
           kernel.shapes,
           kernel.plan};
+}
+
+std::vector<Decision> merged_decisions(const Explanation& explanation) {
+  std::vector<Decision> merged;
+  std::map<std::string, std::pair<std::size_t, int>> seen;
+  for (const Decision& decision : explanation.decisions) {
+    Decision general = decision;
+    general.kernel.clear();
+    auto& [place, count] = seen.try_emplace(describe(general), merged.size(), 0).first->second;
+    if (++count == 1) {
+      merged.push_back(decision);
+    } else {
+      std::string& kernels = merged[place].kernel;
+      kernels = count == 2 ? kernels + " and " + decision.kernel : fmt::format("{} kernels", count);
+    }
+  }
+  return merged;
 }
 
 std::string table(const std::vector<Row>& rows, std::size_t right) {
@@ -146,7 +164,8 @@ std::string to_text(const Explanation& explanation) {
   if (rows.size() > 1) text += "\n" + wording::table(rows, wording::kNumberColumns);
   if (!contradicted.empty()) text += "\nContradictions\n" + contradicted;
   if (!explanation.decisions.empty()) text += "\nDecisions\n";
-  for (const Decision& decision : explanation.decisions) text += "  " + printable(describe(decision)) + "\n";
+  for (const Decision& decision : wording::merged_decisions(explanation))
+    text += "  " + printable(describe(decision)) + "\n";
   return text;
 }
 

@@ -56,6 +56,25 @@ class Arena {
   Allocation memory_;
 };
 
+Compiled with_memory_decisions(Compiled plan, const Device& device) {
+  if (!plan.scratch_bytes.empty()) {
+    plan.decisions.push_back({.site = "memory",
+                              .op = "temporaries",
+                              .chose = "the arena of " + device.name(),
+                              .instead_of = "a buffer each",
+                              .because = "none outlives its call"});
+  }
+  if (device.backend().traits().queues &&
+      std::ranges::count(plan.buffers, Kind::ErrorWord, &PlannedBuffer::kind) != 0) {
+    plan.decisions.push_back({.site = "memory",
+                              .op = "the error word",
+                              .chose = "host memory",
+                              .instead_of = "the device's",
+                              .because = "the host then reads it without queueing a copy"});
+  }
+  return plan;
+}
+
 class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
  public:
   Replay(Compiled compiled, const ir::Node& outputs, Device& device);
@@ -108,7 +127,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
 
 Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device)
     : device_(&device),
-      plan_(std::make_shared<Compiled>(std::move(compiled))),
+      plan_(std::make_shared<Compiled>(with_memory_decisions(std::move(compiled), device))),
       formulas_(plan_->symbols),
       written_(plan_->buffers.size()),
       first_overwrite_(plan_->launches.size()) {

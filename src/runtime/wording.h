@@ -23,6 +23,9 @@ inline constexpr std::size_t kNumberColumns = 4;
 Row kernel_heading();
 Row kernel_row(const KernelReport& kernel, double total_seconds);
 
+/// The decisions, where one that several kernels share is listed once.
+std::vector<Decision> merged_decisions(const Explanation& explanation);
+
 /// Aligns the first `right` columns to the right, and the rest to the left.
 std::string table(const std::vector<Row>& rows, std::size_t right);
 
