@@ -1,6 +1,7 @@
 #include "models/weights.h"
 
 #include "base/fail.h"
+#include "formats/safetensors_header.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/tensor/array.h"
 
@@ -9,9 +10,7 @@ namespace {
 
 const std::string kProjection = "lm_head.weight";
 
-Tensor converted(const Tensor& weight, DType dtype, Stored stored) {
-  return astype(stored == Stored::InOut ? weight.T() : weight, dtype);
-}
+Tensor transposed(const Tensor& weight, DType dtype) { return astype(weight.T(), dtype); }
 
 }  // namespace
 
@@ -21,7 +20,11 @@ WeightReader::WeightReader(Checkpoint checkpoint, std::string base, const LoadOp
       read_options_({.mmap = options.mmap, .device = options.device}),
       dtype_(options.dtype),
       weights_(weights),
-      convert_(converted, {.name = "convert_weight"}) {}
+      // One kernel converts every weight. For transposing, one for each of a few shapes compiles sooner than one for
+      // all.
+      convert_(astype,
+               {.dynamic = {{.dim = {.name = "elements", .min = 1, .max = formats::kMaxElements}}}, .name = "convert"}),
+      transpose_(transposed, {.name = "transpose"}) {}
 
 std::string WeightReader::stored_name(const std::string& name) const {
   return !checkpoint_.contains(base_ + name) && checkpoint_.contains(name) ? name : base_ + name;
@@ -40,7 +43,11 @@ const Tensor& WeightReader::read(const std::string& name, const std::string& fro
   if (!dtype_) dtype_ = stored_type;
 
   Tensor tensor = checkpoint_.read(from, read_options_);
-  if (stored_type != *dtype_ || stored == Stored::InOut) tensor = convert_(tensor, *dtype_, stored);
+  if (stored == Stored::InOut) {
+    tensor = transpose_(tensor, *dtype_);
+  } else if (stored_type != *dtype_) {
+    tensor = reshape(convert_(reshape(tensor, {-1}), *dtype_), shape);
+  }
   return weights_.emplace_back(Weight{name, std::move(tensor), stored}).tensor;
 }
 

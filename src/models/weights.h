@@ -55,7 +55,8 @@ class WeightReader {
   ReadOptions read_options_;
   std::optional<DType> dtype_;
   Weights& weights_;
-  Jitted<Tensor(const Tensor&, DType, Stored)> convert_;
+  Jitted<Tensor(const Tensor&, DType)> convert_;
+  Jitted<Tensor(const Tensor&, DType)> transpose_;
 };
 
 }  // namespace pellucid::models
