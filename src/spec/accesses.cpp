@@ -167,9 +167,7 @@ class Checker {
 
   [[nodiscard]] bool holds(Facts facts, const Facts& goals) const {
     facts.insert(facts.end(), facts_.begin(), facts_.end());
-    const auto follows = [&](const Polynomial& goal) { return proves(algebra_.unknowns(), facts, goal); };
-    const auto is_false = [&](const Polynomial& fact) { return follows(fact * -1 - 1); };
-    return std::ranges::all_of(goals, follows) || std::ranges::any_of(facts, is_false);
+    return proves(algebra_.unknowns(), facts, goals);
   }
 
   void check(const Node& node, const Span& span) {

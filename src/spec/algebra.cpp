@@ -56,11 +56,29 @@ int Algebra::unknown_for(Op op, const Polynomial& a, const Polynomial& b, Bounds
   return entry.first->second;
 }
 
-Polynomial Algebra::quotient(const Polynomial& x, const Polynomial& divisor, Bounds bounds) {
+Polynomial Algebra::quotient(Polynomial x, Polynomial divisor, Bounds bounds) {
+  // x / a / b is x / (a * b), and one unknown for both shows how the digits of a number relate.
+  if (const auto inner = quotients_.find(x); inner != quotients_.end()) {
+    x = inner->second.first;
+    divisor = divisor * inner->second.second;
+  }
   bool fresh = false;
   const int number = unknown_for(Op::FloorDiv, x, divisor, bounds, fresh);
   Polynomial self = Polynomial::unknown(number);
-  if (fresh) unknowns_[number].facts = {x - divisor * self, divisor * self + divisor - 1 - x};
+  if (!fresh) return self;
+  quotients_[self] = {x, divisor};
+  unknowns_[number].facts = {x - divisor * self, divisor * self + divisor - 1 - x};
+  // Bounds alone miss that a block's number is below a multiple of the same symbolic divisor.
+  for (std::int64_t low = std::max<std::int64_t>(bounds.min, 0); !divisor.constant() && low < bounds.max;) {
+    const std::int64_t guess =
+        bounds.max == unknowns_[number].bounds.max ? bounds.max - 1 : low + (bounds.max - low) / 2;
+    if (proves(unknowns_, {}, {Polynomial(guess) - self})) {
+      bounds.max = guess;
+    } else {
+      low = guess + 1;
+    }
+  }
+  unknowns_[number].bounds = bounds;
   return self;
 }
 
@@ -144,12 +162,16 @@ Polynomial Algebra::integer_of(const Node& node, const std::vector<const Meaning
     }
     case Op::Max:
     case Op::Min: {
+      const int sign = op == Op::Max ? 1 : -1;
+      if (op == Op::Max && is_plainly_true(unknowns_, a - b)) return a;
       bool fresh = false;
       const int number = unknown_for(op, a, b, bounds, fresh);
-      const int sign = op == Op::Max ? 1 : -1;
       if (fresh) {
         unknowns_[number].facts = {(self - a) * sign, (self - b) * sign};
         unknowns_[number].cases = {{a, {(a - b) * sign}}, {b, {(b - a) * sign}}};
+        std::ranges::sort(unknowns_[number].facts, {}, [](const Polynomial& fact) { return fact.terms().size(); });
+        // What is left of an extent for the last tile is at least 1, which bounds alone miss.
+        if (bounds.min < 1 && bounds.max >= 1 && proves(unknowns_, {}, {self - 1})) unknowns_[number].bounds.min = 1;
       }
       return Polynomial::unknown(number);
     }

@@ -32,7 +32,7 @@ class Algebra {
   Meaning lane_of(const Node& node, const std::vector<const Meaning*>& sources);
   Polynomial integer_of(const Node& node, const std::vector<const Meaning*>& sources);
   Polynomial unless_wrapped(const Node& node, const Polynomial& exact, bool fits);
-  Polynomial quotient(const Polynomial& x, const Polynomial& divisor, Bounds bounds);
+  Polynomial quotient(Polynomial x, Polynomial divisor, Bounds bounds);
   Polynomial remainder(const Polynomial& x, const Polynomial& divisor, const Bounds& of_x, Bounds bounds);
   /// The one unknown that stands for `op` of `a` and `b`. `fresh` says whether it has yet to be described.
   int unknown_for(Op op, const Polynomial& a, const Polynomial& b, Bounds bounds, bool& fresh);
@@ -41,7 +41,8 @@ class Algebra {
 
   std::vector<Unknown> unknowns_;
   std::map<std::tuple<Op, Polynomial, Polynomial>, int> derived_;
-  NodeMap<Polynomial> given_;  ///< Symbols and launch indices.
+  std::map<Polynomial, std::pair<Polynomial, Polynomial>> quotients_;  ///< The dividend and divisor of each.
+  NodeMap<Polynomial> given_;                                          ///< Symbols and launch indices.
   NodeMap<Lanes> host_;
 };
 

@@ -6,7 +6,10 @@ namespace pellucid::ir {
 namespace {
 
 constexpr Wide kLargestCoefficient = Wide{1} << 120;
-constexpr int kFuel = 4000;
+constexpr int kFuel = 1000;
+constexpr int kMostFactsInAProof = 4;
+constexpr std::size_t kMostConsequences = 48;
+constexpr int kNarrowingRounds = 8;
 constexpr int kDeepest = 48;
 
 Wide gcd(Wide a, Wide b) {
@@ -17,56 +20,175 @@ Wide gcd(Wide a, Wide b) {
 /// A search whose depth is bounded by kDeepest, whatever the size of the program.
 class Search {
  public:
-  Search(const std::vector<Unknown>& unknowns, Facts given)
-      : unknowns_(unknowns), given_(std::move(given)), in_use_(given_.size()) {}
+  explicit Search(const std::vector<Unknown>& unknowns) : unknowns_(unknowns) {
+    for (const Unknown& unknown : unknowns) bounds_.push_back(unknown.bounds);
+  }
+
+  /// Takes `given` as true, and narrows the bounds of all that it or the goals depend on.
+  void assume(const Facts& given, const Facts& goals) {
+    for (const Polynomial& fact : given) learn(fact);
+    for (std::size_t i = 0; i < given_.size() && given_.size() < given.size() + kMostConsequences; ++i) {
+      learn_consequences(Polynomial(given_[i]));
+    }
+    Facts all = given_;
+    all.insert(all.end(), goals.begin(), goals.end());
+    all = definitions_under(all);
+    all.insert(all.end(), given_.begin(), given_.end());
+    for (int round = 0; round < kNarrowingRounds; ++round) {
+      const std::vector<Bounds> before = bounds_;
+      for (const Polynomial& fact : all) narrow(fact);
+      if (bounds_ == before) break;
+    }
+    in_use_.resize(given_.size());
+  }
+
+  [[nodiscard]] bool is_plain(const Polynomial& goal) const { return contradicts_ || minimum(goal) >= Wide{0}; }
+
+  /// Whether the facts cannot all hold.
+  bool refute() {
+    return std::ranges::any_of(given_, [&](const Polynomial& fact) { return is_false(fact); }) ||
+           std::ranges::any_of(Facts(given_), [&](const Polynomial& fact) { return attempt(fact * -1 - 1); });
+  }
+
+  /// Short proofs are tried first, so that a wrong turn does not use up the fuel.
+  bool attempt(const Polynomial& goal) {
+    if (is_plain(goal)) return true;
+    for (const bool thorough : {false, true}) {
+      for (int facts = 1; facts <= std::clamp<int>(std::ssize(given_), 1, kMostFactsInAProof); ++facts) {
+        thorough_ = thorough;
+        spare_facts_ = facts;
+        fuel_ = kFuel;
+        if (prove(goal, 0)) return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  [[nodiscard]] bool is_false(const Polynomial& fact) const { return minimum(fact, -1) >= Wide{1}; }
+
+  void learn(const Polynomial& loose) {
+    const Polynomial fact = loose.tightened();
+    const bool known = minimum(fact) >= Wide{0} || std::ranges::find(given_, fact) != given_.end();
+    if (!known && !fact.overflowed()) given_.push_back(fact);
+  }
+
+  /// The facts that define the unknowns of `polynomials`, and the unknowns of those.
+  [[nodiscard]] Facts definitions_under(Facts polynomials) const {
+    Facts found;
+    std::vector<bool> seen(unknowns_.size());
+    while (!polynomials.empty()) {
+      const Polynomial next = std::move(polynomials.back());
+      polynomials.pop_back();
+      for (const auto& term : next.terms()) {
+        for (const int x : term.first) {
+          if (seen[x]) continue;
+          seen[x] = true;
+          const Unknown& unknown = unknowns_[x];
+          Facts facts = unknown.facts;
+          if (unknown.cases.size() == 1 && unknown.provisos.empty()) {
+            facts.push_back(unknown.cases[0].value - Polynomial::unknown(x));
+            facts.push_back(facts.back() * -1);
+          }
+          found.insert(found.end(), facts.begin(), facts.end());
+          polynomials.insert(polynomials.end(), facts.begin(), facts.end());
+        }
+      }
+    }
+    return found;
+  }
+
+  /// Bounds each unknown that stands alone in the fact by the greatest that the other terms can be.
+  void narrow(const Polynomial& fact) {
+    const std::optional<Wide> slack = minimum(fact, -1);
+    if (!slack || contradicts_) return;
+    contradicts_ = *slack > 0;
+    for (const auto& [monomial, factor] : fact.terms()) {
+      if (monomial.size() != 1 || contradicts_) continue;
+      Bounds& bounds = bounds_[monomial[0]];
+      const Wide steps = -*slack / (factor > 0 ? factor : -factor);
+      if (steps >= Wide{bounds.max} - bounds.min) continue;
+      if (factor > 0) {
+        bounds.min = static_cast<std::int64_t>(bounds.max - steps);
+      } else {
+        bounds.max = static_cast<std::int64_t>(bounds.min + steps);
+      }
+    }
+  }
+
+  /// What a fact about a quotient, a minimum or the like says of its operands.
+  void learn_consequences(const Polynomial& fact) {
+    for (const auto& [monomial, factor] : fact.terms()) {
+      if (monomial.size() != 1) continue;
+      const int x = monomial[0];
+      const Unknown& unknown = unknowns_[x];
+      const int sign = factor > 0 ? 1 : -1;
+      for (const Polynomial& known : unknown.facts) {
+        const Polynomial weight = known.split(x).first * -sign;
+        if (weight.constant() >= Wide{1}) learn(weight * fact + known * (factor * sign));
+      }
+      Facts possible;
+      for (const Unknown::Case& one : unknown.cases) {
+        if (!is_false(fact.with(x, one.value))) possible.push_back(fact.with(x, one.value));
+      }
+      if (possible.size() == 1 && unknown.provisos.empty()) learn(possible[0]);
+    }
+  }
 
   bool prove(const Polynomial& loose, int depth) {
     if (loose.overflowed() || depth > kDeepest || --fuel_ < 0) return false;
     const Polynomial goal = loose.tightened();
     if (const std::optional<Wide> least = minimum(goal); least && *least >= 0) return true;
-    if (goal.constant()) return false;
+    if (goal.constant() || is_false(goal)) return false;
     const int x = latest_unknown(goal);
     const Unknown& unknown = unknowns_[x];
-    const auto [factor, rest] = goal.split(x);
+    const Polynomial factor = goal.split(x).first;
     if (!factor.constant() && by_digits(goal, latest_unknown(factor), depth)) return true;
     // A goal that grows with x needs a lower bound on it, and one that shrinks an upper bound.
     const int sign = sign_of(factor, depth);
     if (sign != 0) {
-      const auto through = [&, &factor = factor](const Polynomial& fact) {
+      const auto through = [&](const Polynomial& fact) {
         const Polynomial weight = fact.split(x).first * sign;
         if (weight.constant() == Wide{0} || minimum(weight) < Wide{1}) return false;
         // weight * (goal + 1) - |factor| * fact > 0 implies goal >= 0, and x drops out of it.
         return prove(weight * (goal + 1) - 1 - factor * sign * fact, depth + 1);
       };
-      for (std::size_t i = 0; i < given_.size(); ++i) {
-        if (in_use_[i]) continue;
+      for (std::size_t i = 0; i < given_.size() && spare_facts_ > 0; ++i) {
+        if (in_use_[i] || !given_[i].has(x)) continue;
         in_use_[i] = true;
+        --spare_facts_;
         const bool proved = through(Polynomial(given_[i]));
+        ++spare_facts_;
         in_use_[i] = false;
         if (proved) return true;
       }
-      if (std::ranges::any_of(unknown.facts, through)) return true;
+      for (const Polynomial& fact : unknown.facts) {
+        if (!is_plain(fact) && through(fact)) return true;
+      }
       const Polynomial self = Polynomial::unknown(x);
-      if (through(sign > 0 ? self - unknown.bounds.min : Polynomial(unknown.bounds.max) - self)) return true;
+      if (through(sign > 0 ? self - bounds_[x].min : Polynomial(bounds_[x].max) - self)) return true;
     }
-    return by_cases(unknown, factor, rest, depth);
+    // Opening a remainder brings in the unknowns under it, and seldom helps.
+    return (thorough_ || unknown.cases.size() > 1 || !unknown.provisos.empty()) && by_cases(goal, x, depth);
   }
 
- private:
   /// Proves stride * high + low from its two digits. Eliminating through a stride would lose that it is a whole step.
   bool by_digits(const Polynomial& goal, int stride, int depth) {
-    if (unknowns_[stride].bounds.min < 0) return false;
+    if (bounds_[stride].min < 0) return false;
     const auto [high, low] = goal.split(stride);
     return (prove(low, depth + 1) && prove(high, depth + 1)) ||
            (prove(low + Polynomial::unknown(stride), depth + 1) && prove(high - 1, depth + 1));
   }
 
-  bool by_cases(const Unknown& unknown, const Polynomial& factor, const Polynomial& rest, int depth) {
+  bool by_cases(const Polynomial& goal, int x, int depth) {
+    const Unknown& unknown = unknowns_[x];
     const auto holds_in = [&](const Unknown::Case& one) {
+      const auto excludes = [&](const Polynomial& fact) { return fact.has(x) && is_false(fact.with(x, one.value)); };
+      if (std::ranges::any_of(given_, excludes)) return true;
       const std::size_t before = given_.size();
       given_.insert(given_.end(), one.facts.begin(), one.facts.end());
       in_use_.resize(given_.size());
-      const bool proved = prove(factor * one.value + rest, depth + 1);
+      const bool proved = prove(goal.with(x, one.value), depth + 1);
       given_.resize(before);
       in_use_.resize(before);
       return proved;
@@ -85,7 +207,7 @@ class Search {
 
   int sign_of(const Polynomial& factor, int depth) {
     if (minimum(factor) >= Wide{0}) return 1;
-    if (minimum(factor * -1) >= Wide{0}) return -1;
+    if (minimum(factor, -1) >= Wide{0}) return -1;
     if (afresh(factor, depth)) return 1;
     return afresh(factor * -1, depth) ? -1 : 0;
   }
@@ -99,15 +221,16 @@ class Search {
     return latest.second;
   }
 
-  /// A lower bound from the bounds of the unknowns alone. An empty one compares below every number.
-  [[nodiscard]] std::optional<Wide> minimum(const Polynomial& polynomial) const {
+  /// A lower bound of sign * polynomial from the bounds of the unknowns alone. An empty one compares below every
+  /// number.
+  [[nodiscard]] std::optional<Wide> minimum(const Polynomial& polynomial, int sign = 1) const {
     if (polynomial.overflowed()) return std::nullopt;
     Wide total = 0;
     for (const auto& [monomial, coefficient] : polynomial.terms()) {
-      Wide low = coefficient;
-      Wide high = coefficient;
+      Wide low = coefficient * sign;
+      Wide high = low;
       for (const int x : monomial) {
-        const Bounds& bounds = unknowns_[x].bounds;
+        const Bounds& bounds = bounds_[x];
         Wide corners[4];
         if (__builtin_mul_overflow(low, Wide{bounds.min}, &corners[0]) ||
             __builtin_mul_overflow(low, Wide{bounds.max}, &corners[1]) ||
@@ -124,9 +247,13 @@ class Search {
   }
 
   const std::vector<Unknown>& unknowns_;
+  std::vector<Bounds> bounds_;
+  bool contradicts_ = false;
   Facts given_;
   std::vector<bool> in_use_;
-  int fuel_ = kFuel;
+  bool thorough_ = false;
+  int fuel_ = 0;
+  int spare_facts_ = 0;
 };
 
 }  // namespace
@@ -168,6 +295,15 @@ std::pair<Polynomial, Polynomial> Polynomial::split(int unknown) const {
   return parts;
 }
 
+bool Polynomial::has(int unknown) const {
+  return std::ranges::any_of(terms_, [&](const auto& term) { return std::ranges::binary_search(term.first, unknown); });
+}
+
+Polynomial Polynomial::with(int unknown, const Polynomial& value) const {
+  const auto [factor, rest] = split(unknown);
+  return factor * value + rest;
+}
+
 Polynomial Polynomial::tightened() const {
   Wide divisor = 0;
   for (const auto& [monomial, coefficient] : terms_) divisor = monomial.empty() ? divisor : gcd(divisor, coefficient);
@@ -200,10 +336,15 @@ Polynomial operator*(const Polynomial& a, const Polynomial& b) {
   return result;
 }
 
-bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Polynomial& goal) {
-  Facts facts;
-  for (const Polynomial& fact : given) facts.push_back(fact.tightened());
-  return Search(unknowns, std::move(facts)).prove(goal, 0);
+bool is_plainly_true(const std::vector<Unknown>& unknowns, const Polynomial& goal) {
+  return Search(unknowns).is_plain(goal);
+}
+
+bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Facts& goals) {
+  Search search(unknowns);
+  if (std::ranges::all_of(goals, [&](const Polynomial& goal) { return search.is_plain(goal); })) return true;
+  search.assume(given, goals);
+  return std::ranges::all_of(goals, [&](const Polynomial& goal) { return search.attempt(goal); }) || search.refute();
 }
 
 }  // namespace pellucid::ir

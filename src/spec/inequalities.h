@@ -28,6 +28,9 @@ class Polynomial {
 
   /// The `factor` and `rest` for which this is unknown * factor + rest, where `rest` lacks the unknown.
   [[nodiscard]] std::pair<Polynomial, Polynomial> split(int unknown) const;
+  [[nodiscard]] bool has(int unknown) const;
+  /// With `value` in place of the unknown, once in each term.
+  [[nodiscard]] Polynomial with(int unknown, const Polynomial& value) const;
   /// One that is negative for the same integers, and whose coefficients have no common divisor.
   [[nodiscard]] Polynomial tightened() const;
 
@@ -62,7 +65,10 @@ struct Unknown {
   Facts provisos;  ///< What must be proved before the cases may be used.
 };
 
-/// Whether `goal` is never negative where `given` holds. False means that it is not known.
-bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Polynomial& goal);
+/// Whether the bounds of its unknowns alone show that `goal` is never negative.
+bool is_plainly_true(const std::vector<Unknown>& unknowns, const Polynomial& goal);
+
+/// Whether no goal is ever negative where `given` holds. False means that it is not known.
+bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Facts& goals);
 
 }  // namespace pellucid::ir

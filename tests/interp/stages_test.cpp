@@ -72,9 +72,16 @@ testing::AssertionResult within_radii(const Data& actual, const Data& expected) 
 }
 
 void check_static_facts(const Compiled& compiled) {
+  Nodes assumptions;
+  for (const Requirement& requirement : compiled.requirements) assumptions.push_back(requirement.condition);
   for (const CompiledKernel& kernel : compiled.kernels) {
     EXPECT_EQ(ir::parse_node(to_text(kernel.tile)), kernel.tile);
     EXPECT_EQ(ir::parse_program(to_text(kernel.program)).instructions, kernel.program.instructions);
+    for (const auto& doubts :
+         {doubtful_accesses(kernel.kernel, assumptions), doubtful_accesses(kernel.program, assumptions)}) {
+      EXPECT_TRUE(doubts.empty()) << kernel.plan << ": " << doubts.size() << " accesses, the first "
+                                  << doubts[0].message;
+    }
   }
 }
 
