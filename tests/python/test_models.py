@@ -261,7 +261,7 @@ def test_a_bad_call_is_refused_and_loses_nothing(gpt2: tuple[Path, Any]) -> None
         (ValueError, "past the context length of 64", lambda: model(np.zeros((1, 65), np.int64))),
         (ValueError, "hold a token", lambda: model(IDS[:, :0])),
         (TypeError, "ids must be integers", lambda: model(IDS / 2)),
-        (IndexError, "", lambda: model(IDS + 1000).numpy()),
+        (IndexError, "out of range", lambda: model(IDS[:, :3] + 1000, cache=cache).numpy()),
         (ValueError, "cannot keep 11", lambda: cache.truncate(11)),
         (ValueError, "context length of 64", lambda: model.new_cache(1, 65)),
         (ValueError, "the prompt has 65 tokens", lambda: model.stream([0] * 65)),

@@ -10,6 +10,13 @@ import transformers
 from checkpoints import GPT2, SMOLLM2, greedy_tokens, run_program
 
 PROMPT = "The meaning of life is"
+# Not the greedy continuation: where GPT-2 repeats itself, transformers' own float32 is 3e-3 from its float64.
+TEXT = (
+    "The ferry left the harbour at seven, an hour before the fog lifted. Most of the passengers slept, but the "
+    "engineer stayed below with a torch and a notebook, listening to a bearing that had begun to complain. By "
+    "noon the island was in sight, and she had worked out that the spare part would cost 1,250 euros and take three "
+    "weeks to arrive."
+)
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
@@ -21,9 +28,13 @@ def test_float32_logits_and_greedy_tokens_match_transformers(name: str) -> None:
     expected = greedy_tokens(reference, prompt, 40)
     assert model.generate(prompt, max_tokens=40, stop_at_end_token=False) == expected
 
+    ids = tokenizer.encode(TEXT)
     with torch.no_grad():
-        logits = reference(torch.tensor([prompt + expected])).logits.numpy()
-    np.testing.assert_allclose(model([prompt + expected]).numpy(), logits, rtol=0, atol=1e-3)
+        logits = reference(torch.tensor([ids])).logits.numpy()
+    np.testing.assert_allclose(model([ids]).numpy(), logits, rtol=0, atol=1e-3)
+    cache = model.new_cache(1, len(ids))
+    one_by_one = np.concatenate([model([[id]], cache=cache).numpy() for id in ids], axis=1)
+    np.testing.assert_allclose(one_by_one, logits, rtol=0, atol=1e-3)
 
     end = expected.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in expected else 40
     result = run_program("generate", name, "--prompt", PROMPT, "--max-tokens", 40, "--device=cpu", "--dtype=float32")
