@@ -9,9 +9,9 @@ namespace {
 
 using namespace ir;
 
-/// The registers of a processor, for each thread position of a group, and the fewest that a group can keep.
+/// The registers of a processor, for each thread position of a group, and the fewest that a producer gets by on.
 constexpr int kRegisterFile = 512;
-constexpr int kFewestRegisters = 24;
+constexpr int kFewestRegisters = 32;
 
 /// Counts the steps of a ring that one role has passed.
 class Counter {

@@ -15,6 +15,12 @@ Places operator+(Places a, const Places& b) {
   return a;
 }
 
+Places inside(const Nodes& ranges, const Nodes& coordinates) {
+  Places places;
+  for (const Node& range : ranges) places.push_back({range, simplify(coordinates.at(places.size())), Edge::Inside});
+  return places;
+}
+
 Node place(const Node& expression, const Places& places, const NodeMap<Node>& values) {
   NodeMap<Node> replacements = values;
   for (const auto& [range, coordinate, edge] : places) {
@@ -62,18 +68,12 @@ Node make_map(const Layout& layout, const MapBody& body) {
   return statement(Op::Map, {stores.is(Op::Group) ? stores : statement(Op::Group, {stores}), row, column}, layout);
 }
 
-Builder::Builder(const Nodes& blocks) : blocks_(product(blocks)) {
+Builder::Builder(const Nodes& blocks) : grid_(blocks), blocks_(product(blocks)) {
   // A grid without blocks runs nothing, so the divisors may be taken as positive.
   Nodes extents;
   for (const Node& extent : blocks) extents.push_back(simplify(maximum(extent, 1)));
   block_ = unflatten({Op::Launch, DType::Index, {blocks_}, LaunchAxis::Block}, extents);
   for (Node& position : block_) position = simplify(position);
-}
-
-Places Builder::places(const Nodes& ranges) const {
-  Places places;
-  for (const Node& range : ranges) places.push_back({range, block_.at(places.size()), Edge::Inside});
-  return places;
 }
 
 Node Builder::registers(DType dtype, const Layout& layout) {
@@ -130,6 +130,17 @@ void Builder::loop(const Operand& extent, const std::function<void(const Node&)>
   const Node inner = capture([&] { body(variable); });
   --depth_;
   emit(Op::For, {variable, inner});
+}
+
+void Builder::share_out(const Node& units, const std::function<void(const Node&)>& body) {
+  const Node takers = simplify(maximum(grid_[0], 1));
+  if (provable(le(units, grid_[0]))) {
+    body(block_[0]);
+    return;
+  }
+  // The minimum changes nothing, but tells the simplifier what the loop's extent ensures.
+  loop(ceil_div(units - block_[0], takers),
+       [&](const Node& round) { body(minimum(block_[0] + round * takers, units - 1)); });
 }
 
 void Builder::when(const Node& condition, const Body& body) {

@@ -38,6 +38,9 @@ using Places = std::vector<Place>;
 
 Places operator+(Places a, const Places& b);
 
+/// Each range at the coordinate in the same position.
+Places inside(const Nodes& ranges, const Nodes& coordinates);
+
 /// An expression or Group of the kernel stage at those coordinates, with `values` in place of its stand-ins.
 Node place(const Node& expression, const Places& places, const ir::NodeMap<Node>& values = {});
 
@@ -72,7 +75,7 @@ class Builder {
   /// This block's position along each axis of the grid.
   [[nodiscard]] const Nodes& block() const { return block_; }
   /// Puts each of `ranges` at this block's position along the first axes of the grid.
-  [[nodiscard]] Places places(const Nodes& ranges) const;
+  [[nodiscard]] Places places(const Nodes& ranges) const { return inside(ranges, block_); }
 
   Node registers(DType dtype, const Layout& layout);
   Node shared(DType dtype, int rows, int columns, const Layout& layout, const Node& ring = {});
@@ -90,6 +93,8 @@ class Builder {
 
   Node capture(const Body& body);
   void loop(const ir::Operand& extent, const std::function<void(const Node&)>& body);
+  /// Deals `units` of work to the blocks along the grid's first axis, in turn.
+  void share_out(const Node& units, const std::function<void(const Node&)>& body);
   void when(const Node& condition, const Body& body);
 
   /// Covers [start, start + length) in pieces of `step`. Only the last may reach past the end, and gets `edge`.
@@ -100,6 +105,7 @@ class Builder {
   Node finish(const std::string& name, int threads, int cluster = 1);
 
  private:
+  Nodes grid_;
   Node blocks_;
   Nodes block_;
   Nodes statements_;

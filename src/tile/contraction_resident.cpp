@@ -111,30 +111,28 @@ class Emitter {
   Node build() {
     const Node accumulator = builder_.registers(row_.accumulator, accumulator_places());
     // Blocks that feed a matrix unit persist, so that one tile's loads run under the epilogue of the tile before.
-    const Node stride = simplify(maximum(clusters_, 1));
-    builder_.loop(clusters_ == units_ ? index(1) : ceil_div(units_ - builder_.block()[0], stride),
-                  [&](const Node& round) {
-                    locate(builder_.block()[0] + round * stride);
-                    if (!on_unit_) builder_.fill(accumulator, constant(row_.accumulator, 0));
-                    builder_.loop(ceil_div(product_.k[0], plan_.depth), [&](const Node& step) {
-                      const Node fill = builder_.capture([&] {
-                        stage(a_, row_start_, step * plan_.depth, 1);
-                        stage(b_, column_start_, step * plan_.depth, plan_.cluster);
-                      });
-                      builder_.emit(Op::Produce, {ring_, fill});
-                      builder_.emit(Op::Consume, {ring_});
-                      multiply(accumulator, step);
-                    });
-                    if (on_unit_) {
-                      builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
-                      builder_.emit(Op::Release, {ring_});
-                    }
-                    write_results(
-                        builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
-                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), product_.result,
-                        [&](const Node& r, const Node& c) { return read(accumulator, r, c); },
-                        on_unit_ ? target_.copy_engine : CopyEngine{});
-                  });
+    builder_.share_out(units_, [&](const Node& unit) {
+      locate(unit);
+      if (!on_unit_) builder_.fill(accumulator, constant(row_.accumulator, 0));
+      builder_.loop(ceil_div(product_.k[0], plan_.depth), [&](const Node& step) {
+        const Node fill = builder_.capture([&] {
+          stage(a_, row_start_, step * plan_.depth, 1);
+          stage(b_, column_start_, step * plan_.depth, plan_.cluster);
+        });
+        builder_.emit(Op::Produce, {ring_, fill});
+        builder_.emit(Op::Consume, {ring_});
+        multiply(accumulator, step);
+      });
+      if (on_unit_) {
+        builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
+        builder_.emit(Op::Release, {ring_});
+      }
+      write_results(
+          builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
+          corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), product_.result,
+          [&](const Node& r, const Node& c) { return read(accumulator, r, c); },
+          on_unit_ ? target_.copy_engine : CopyEngine{});
+    });
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
   }
 
@@ -173,9 +171,8 @@ class Emitter {
     const Node columns = maximum(tile_columns_, 1);
     Nodes extents = extents_of(product_.batch);
     extents.push_back(rows * columns);
-    Nodes at = unflatten(unit, extents);
-    batch_.clear();
-    for (const Node& range : product_.batch) batch_.push_back({range, simplify(at[batch_.size()]), Edge::Inside});
+    const Nodes at = unflatten(unit, extents);
+    batch_ = inside(product_.batch, at);
     const Node first = at.back() / (columns * plan_.band) * plan_.band;
     const Node within = at.back() % (columns * plan_.band);
     const Node height = Span(tile_rows_, plan_.band, first / plan_.band).length;

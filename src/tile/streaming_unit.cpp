@@ -22,6 +22,9 @@ struct Stream {
 
 int padded(const Node& range, int unit) { return static_cast<int>(divide_up(range[0].max(), unit)) * unit; }
 
+/// The next tile's queries are loaded early where they take little room.
+int query_stages(int depth) { return depth <= 64 ? 2 : 1; }
+
 Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& target) {
   const int panel = target.copy_engine.swizzle / size_of(row.operand);
   const int depth = padded(attention.depth, panel);
@@ -34,8 +37,11 @@ Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& t
             .depth = std::max(depth, width) > 128 || attention.key[0].max() <= 64 ? 64 : 128,
             .row_threads = groups,
             .column_threads = row.threads};
+  const std::int64_t tiles =
+      typical(product(extents_of(attention.batch))) * divide_up(typical(attention.query[0]), plan.rows);
+  if (depends_on(attention.key_limit, attention.query) && tiles > target.processors) plan.band = 2;
   const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024 -
-                            plan.rows * depth * size_of(row.operand);
+                            std::int64_t{query_stages(depth)} * plan.rows * depth * size_of(row.operand);
   plan.stages =
       static_cast<int>(std::clamp<std::int64_t>(room / (plan.depth * (depth + width) * size_of(row.operand)), 1, 4));
   return plan;
@@ -51,12 +57,12 @@ class Emitter {
         plan_(plan),
         row_(row),
         engine_(target.copy_engine),
-        builder_(grid()),
-        batch_(builder_.places(attention.batch)),
-        // The blocks with the most keys start first.
-        first_query_(simplify((ceil_div(attention.query[0], plan.rows) - 1 - builder_.block().back()) * plan.rows)),
+        query_tiles_(simplify(ceil_div(attention.query[0], plan.rows))),
+        runs_(simplify(ceil_div(query_tiles_, plan.band))),
+        units_(simplify(product(extents_of(attention.batch)) * runs_)),
+        builder_({minimum(units_, target.processors)}),
         depth_(padded(attention.depth, engine_.swizzle / size_of(row.operand))),
-        q_(make_stream(views[0], plan.rows, depth_, 1)),
+        q_(make_stream(views[0], plan.rows, depth_, query_stages(depth_))),
         k_(make_stream(views[1], plan.depth, depth_, plan.stages)),
         v_(make_stream(views[2], plan.depth, plan.columns, plan.stages)),
         scores_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, plan.depth))),
@@ -68,6 +74,23 @@ class Emitter {
         total_(builder_.registers(row.accumulator, layout_of(scores_).sliced(1, 8))) {}
 
   Node build() {
+    // Blocks persist, so that one tile's loads run under the end of the tile before.
+    builder_.share_out(units_, [&](const Node& unit) {
+      Nodes extents = extents_of(attention_.batch);
+      extents.push_back(maximum(runs_, 1));
+      const Nodes at = unflatten(unit, extents);
+      batch_ = inside(attention_.batch, at);
+      // Where later queries see more keys, a tile from each end makes every unit the same amount of work.
+      builder_.loop(Span(query_tiles_, plan_.band, at.back()).length, [&](const Node& end) {
+        first_query_ = simplify(maximum(at.back() * end + (query_tiles_ - 1 - at.back()) * (1 - end), 0) * plan_.rows);
+        attend();
+      });
+    });
+    return builder_.finish(attention_.name(), plan_.threads());
+  }
+
+ private:
+  void attend() {
     const Node steps =
         simplify(maximum(ceil_div(attention_.limit_at(batch_, first_query_ + (plan_.rows - 1)), plan_.depth), 1));
     const auto first_key = [&](const Node& step) { return simplify((steps - 1 - step) * plan_.depth); };
@@ -75,8 +98,8 @@ class Emitter {
     builder_.fill(total_, constant(row_.accumulator, 0));
     builder_.fill(peak_, minus_infinity(row_.accumulator));
 
-    produce(q_, first_query_);
     produce(k_, first_key(index(0)));
+    produce(q_, first_query_);
     builder_.emit(Op::Consume, {q_.ring});
     start_scores();
     finish(scores_, k_, 0);
@@ -95,6 +118,7 @@ class Emitter {
       narrow();
       builder_.assign(output_, [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); });
     });
+    builder_.emit(Op::Release, {q_.ring});
     produce(v_, index(0));
     start_output();
     const Node total = builder_.fold(total_, Op::Add, 1);
@@ -104,14 +128,6 @@ class Emitter {
         builder_, attention_.group, batch_, {attention_.query, first_query_}, {attention_.width, index(0)},
         layout_of(output_), attention_.result,
         [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); }, engine_);
-    return builder_.finish(attention_.name(), plan_.threads());
-  }
-
- private:
-  [[nodiscard]] Nodes grid() const {
-    Nodes blocks = extents_of(attention_.batch);
-    blocks.push_back(ceil_div(attention_.query[0], plan_.rows));
-    return blocks;
   }
 
   Stream make_stream(const StridedView& view, int rows, int columns, int stages) {
@@ -196,6 +212,9 @@ class Emitter {
   const Plan& plan_;
   const MatrixRow& row_;
   const CopyEngine& engine_;
+  Node query_tiles_;
+  Node runs_;  ///< Of one head: the tiles that a block takes together.
+  Node units_;
   Builder builder_;
   Places batch_;
   Node first_query_;
