@@ -40,6 +40,7 @@ struct Command {
 Command generate_command();
 Command bench_command();
 Command explain_command();
+Command verify_command();
 Command compile_command();
 Command devices_command();
 Command cache_command();

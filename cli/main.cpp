@@ -13,7 +13,7 @@ constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
 
 std::vector<Command> all_commands() {
-  return {generate_command(), bench_command(),   explain_command(),
+  return {generate_command(), bench_command(),   explain_command(), verify_command(),
           compile_command(),  devices_command(), cache_command()};
 }
 

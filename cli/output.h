@@ -19,6 +19,7 @@ class JsonObject {
  public:
   JsonObject& text(std::string_view name, std::string_view value);
   JsonObject& integer(std::string_view name, std::int64_t value);
+  JsonObject& boolean(std::string_view name, bool value) { return add(name, value ? "true" : "false"); }
   /// Null if it is not finite.
   JsonObject& number(std::string_view name, double value);
   JsonObject& objects(std::string_view name, const std::vector<JsonObject>& values);

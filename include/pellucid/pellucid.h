@@ -13,3 +13,4 @@
 #include "pellucid/nn/module.h"
 #include "pellucid/tensor/array.h"
 #include "pellucid/tensor/explain.h"
+#include "pellucid/tensor/verify.h"

@@ -12,3 +12,4 @@ from pellucid._files import save
 from pellucid._jit import Jitted, eval, jit, numerics
 from pellucid._standard import *
 from pellucid._standard import __array_api_version__, __array_namespace_info__
+from pellucid._verify import check_nans, verify

@@ -55,6 +55,19 @@ CompiledKernel compile_kernel(const schedule::Step& step, const Target& target, 
   return kernel;
 }
 
+/// Also inside a tensor that preparing made up, so that `verify` finds the results of earlier launches in it.
+void express_in_given_graph(std::vector<Launch>& launches, const NodeMap<Node>& origin) {
+  Nodes held;
+  for (const Launch& launch : launches) {
+    std::ranges::copy_if(launch.tensors, std::back_inserter(held), [](const Node& tensor) { return bool{tensor}; });
+  }
+  const Node given = substitute(tuple(std::move(held)), origin);
+  std::size_t next = 0;
+  for (Launch& launch : launches) {
+    for (Node& tensor : launch.tensors) tensor = tensor ? given[next++] : tensor;
+  }
+}
+
 }  // namespace
 
 Compiled compile(const Node& outputs, const Target& target, const CompileOptions& options) {
@@ -71,11 +84,10 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
     const auto [known, fresh] =
         numbers.try_emplace(tuple({step.kernel, tuple(step.slots)}), static_cast<int>(compiled.kernels.size()));
     if (fresh) compiled.kernels.push_back(compile_kernel(step, target, options));
-    Launch& launch =
-        compiled.launches.emplace_back(Launch{.kernel = known->second, .written = step.written, .ops = step.ops});
-    for (const Node& tensor : step.tensors)
-      launch.tensors.push_back(tensor && prepared.origin.contains(tensor) ? prepared.origin.at(tensor) : tensor);
+    compiled.launches.push_back(
+        {.kernel = known->second, .written = step.written, .tensors = step.tensors, .ops = step.ops});
   }
+  express_in_given_graph(compiled.launches, prepared.origin);
   assign_buffers(schedule, prepared.outputs, compiled);
   return compiled;
 }

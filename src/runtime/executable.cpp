@@ -6,9 +6,11 @@
 #include "base/lru_cache.h"
 #include "device/counting.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/switches.h"
 #include "pellucid/device/backend.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
+#include "pellucid/spec/accesses.h"
 #include "runtime/executables.h"
 
 namespace pellucid {
@@ -85,6 +87,19 @@ std::optional<std::string> cause_of_recompilation(const Entry& fresh) {
   return like == entries.rend() ? std::nullopt : std::optional(difference((*like)->key, fresh.key));
 }
 
+void prove_accesses(const Compiled& compiled) {
+  ir::Nodes assumptions;
+  for (const Requirement& requirement : compiled.requirements) assumptions.push_back(requirement.condition);
+  for (const CompiledKernel& kernel : compiled.kernels) {
+    const std::vector<ir::AccessDoubt> doubts = ir::doubtful_accesses(kernel.program, assumptions);
+    if (doubts.empty()) continue;
+    const auto wrong = std::ranges::count(doubts, ir::AccessDoubt::Kind::Wrong, &ir::AccessDoubt::kind);
+    fail<InternalError>("PELLUCID_CHECK_OOB: kernel {} has {} wrong and {} unproved accesses. One is {}",
+                        kernel.program.name, wrong, std::ssize(doubts) - wrong,
+                        std::ranges::max(doubts, {}, &ir::AccessDoubt::kind).message);
+  }
+}
+
 }  // namespace
 
 ForbidCompilation::ForbidCompilation() { ++forbidding_scopes; }
@@ -114,7 +129,9 @@ ExecutablePtr make_executable(const ir::Node& outputs, Device& device, const Exe
     entry.executable = make_evaluation(outputs, device);
   } else {
     const CompileOptions how{.numerics = options.numerics, .donated = options.donated};
-    entry.executable = make_replay(compile(outputs, device.target(), how), outputs, device);
+    Compiled compiled = compile(outputs, device.target(), how);
+    if (flag_switch("PELLUCID_CHECK_OOB")) prove_accesses(compiled);
+    entry.executable = make_replay(std::move(compiled), outputs, device);
   }
   ++counting::graphs_compiled;
   cache().insert(entry.key, std::make_shared<Entry>(entry));

@@ -7,6 +7,7 @@
 #include "pellucid/device/graph.h"
 #include "runtime/executables.h"
 #include "runtime/profiling.h"
+#include "runtime/watching.h"
 
 namespace pellucid {
 namespace {
@@ -107,7 +108,9 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   [[nodiscard]] std::vector<BufferPtr> bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const;
   void separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) const;
   void replace_by_copy(BufferPtr& input, std::size_t index, const char* because) const;
-  [[nodiscard]] OutcomePtr launch(Frame& frame, const ir::Bindings& bindings) const;
+  [[nodiscard]] OutcomePtr launch(Frame& frame, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const;
+  [[nodiscard]] Watcher watcher_of(const Frame& frame, std::span<const BufferPtr> inputs,
+                                   const ir::Bindings& bindings) const;
   void launch_profiled(Frame& frame, std::size_t begin, std::size_t end, ProfiledCall& call) const;
 
   Device* device_;
@@ -300,8 +303,18 @@ void Replay::launch_profiled(Frame& frame, std::size_t begin, std::size_t end, P
   }
 }
 
+Watcher Replay::watcher_of(const Frame& frame, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
+  WatchedCall call{*device_, *plan_, bindings, inputs};
+  for (const Kernel& kernel : kernels_) call.programs.push_back(kernel.program);
+  for (std::size_t i = 0; i < plan_->buffers.size(); ++i) {
+    call.buffers.push_back(device_->create_buffer(frame.values[sizes_[i]].integer(), plan_->buffers[i].dtype,
+                                                  {.external = frame.memory[i].address}));
+  }
+  return watch(std::move(call));
+}
+
 /// Returns the outcome of the call, if it has an error word.
-OutcomePtr Replay::launch(Frame& frame, const ir::Bindings& bindings) const {
+OutcomePtr Replay::launch(Frame& frame, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
   std::optional<Arena> arena;
   try {
     arena.emplace(device_->allocator(), frame.arena_bytes);
@@ -332,8 +345,13 @@ OutcomePtr Replay::launch(Frame& frame, const ir::Bindings& bindings) const {
 
   std::optional<ProfiledCall> profiled;
   if (is_profiling()) profiled = ProfiledCall{shared_from_this(), bindings, {}};
-  const auto run_steps = [&](std::size_t begin, std::size_t end) {
+  const Watcher watcher = is_watching() ? watcher_of(frame, inputs, bindings) : nullptr;
+  const auto queue = [&](std::size_t begin, std::size_t end) {
     profiled ? launch_profiled(frame, begin, end, *profiled) : frame.graph.replay(begin, end);
+  };
+  const auto run_steps = [&](std::size_t begin, std::size_t end) {
+    if (!watcher) return queue(begin, end);
+    for (std::size_t step = begin; step < end; ++step) watcher(step, [&] { queue(step, step + 1); });
   };
   // Where the word can be read without waiting, a bad index stops the call while the caller's inputs are still whole.
   const std::size_t pause = word && !device_->backend().traits().queues ? first_overwrite_ : 0;
@@ -350,7 +368,7 @@ std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::
   const auto frame = take_frame();
   bind_symbols(*frame, bindings);
   const std::vector<BufferPtr> buffers = bind_buffers(*frame, inputs);
-  const OutcomePtr outcome = launch(*frame, bindings);
+  const OutcomePtr outcome = launch(*frame, inputs, bindings);
   const auto errors = device_->timeline().errors_of(outcome, inputs);
 
   std::vector<BufferPtr> results;

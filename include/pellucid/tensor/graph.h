@@ -19,6 +19,9 @@ struct BoundGraph {
   ir::Bindings bindings;
 };
 
+/// Runs the graph on copies of the inputs that it writes, waits, and drops the results.
+void run_on_copies(const BoundGraph& graph);
+
 /// The graph that computes the tensors, which lie on one device.
 BoundGraph bind_graph(const Tensors& tensors);
 

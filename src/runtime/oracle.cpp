@@ -1,0 +1,320 @@
+#include "runtime/oracle.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/fail.h"
+#include "base/float_environment.h"
+#include "base/join.h"
+#include "interp/sample.h"
+#include "pellucid/base/threads.h"
+#include "pellucid/interp/interp.h"
+#include "pellucid/ir/build.h"
+#include "runtime/executables.h"
+
+namespace pellucid {
+namespace {
+
+using namespace ir;
+using Status = KernelCheck::Status;
+
+constexpr std::size_t kMostTileSizes = 4;
+
+bool is_write(const Node& tensor) { return tensor.is(Op::Update) || tensor.is(Op::Scatter); }
+
+bool writes(const Launch& launch, std::size_t slot) { return std::ranges::count(launch.written, slot) != 0; }
+
+/// `tensor` over fresh Params, which stand for the Params and the `known` tensors that it is computed from.
+Node cut_at(const Node& tensor, const NodeSet& known, Nodes& operands) {
+  const auto is_operand = [&](const Node& node) {
+    return node.is(Op::Param) || (node.size() > 0 && known.contains(node));
+  };
+  operands.clear();
+  return transform(
+      tensor,
+      [&](const Node& node, Nodes sources) {
+        if (!is_operand(node)) return node.with_sources(std::move(sources));
+        operands.push_back(node);
+        return param(static_cast<int>(operands.size()) - 1, node.dtype(), node.shape());
+      },
+      [&](const Node& node) { return !is_operand(node) && !node.is(Op::Tuple); });
+}
+
+BufferPtr copy_of(const Buffer& buffer) {
+  BufferPtr copy = buffer.device().create_buffer(buffer.size(), buffer.dtype());
+  copy->copy_from(buffer);
+  return copy;
+}
+
+/// A buffer's bytes where the host can read them.
+class OnHost {
+ public:
+  explicit OnHost(const Buffer& buffer) {
+    if (buffer.device().uses_host_memory()) {
+      buffer.wait();
+      bytes = {static_cast<std::byte*>(buffer.address()), buffer.bytes()};
+    } else {
+      copy_.resize(buffer.bytes());
+      buffer.copy_out(copy_.data(), copy_.size());
+      bytes = copy_;
+    }
+  }
+
+  std::span<std::byte> bytes;
+
+ private:
+  std::vector<std::byte> copy_;
+};
+
+/// Seeded values from -2 to 2, none of them zero, so that every term of a sum shows in it.
+BufferPtr small_integers(Device& device, DType dtype, std::int64_t count, std::uint64_t state) {
+  const int size = size_of(dtype);
+  std::array<std::int64_t, 4> choices{};
+  for (int i = 0; i < 4; ++i) write_scalar(dtype, Scalar::of(i < 2 ? i - 2.0 : i - 1.0), &choices.at(i));
+  std::vector<std::byte> bytes(count * size + sizeof(std::int64_t));
+  for (std::int64_t i = 0; i < count; ++i) {
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    std::memcpy(bytes.data() + i * size, choices.data() + (state >> 62), sizeof(std::int64_t));
+  }
+  BufferPtr buffer = device.create_buffer(count, dtype);
+  buffer->copy_in(bytes.data(), buffer->bytes());
+  return buffer;
+}
+
+bool sums_floats(const CompiledKernel& kernel) {
+  return std::ranges::any_of(find_all(kernel.kernel, Op::Reduce), [](const Node& sum) {
+    return sum.as<ReduceInfo>().op == Op::Add && is_float(sum.dtype());
+  });
+}
+
+/// The largest extents of the kernel's tiles.
+Ints tile_sizes(const CompiledKernel& kernel) {
+  std::set<std::int64_t, std::greater<>> sizes;
+  for (const Node& tile : find_all(kernel.tile, Op::Tile))
+    sizes.insert({tile.as<TileInfo>().rows, tile.as<TileInfo>().columns});
+  sizes.erase(1);
+  return {sizes.begin(), std::next(sizes.begin(), static_cast<int>(std::min(sizes.size(), kMostTileSizes)))};
+}
+
+double as_real(DType dtype, Scalar value) { return compute(Op::Cast, DType::Float64, dtype, {&value, 1}).real(); }
+
+double error_of(DType dtype, Scalar actual, Scalar expected) {
+  if (actual == expected) return 0;
+  const DType wide = is_float(dtype) ? DType::Float64 : dtype;
+  const double a = as_real(wide, actual);
+  const double b = as_real(wide, expected);
+  if (!is_float(dtype)) return std::max(std::fabs(a - b), 1.0);
+  if (a == b || (std::isnan(a) && std::isnan(b))) return 0;
+  return std::isnan(a - b) ? HUGE_VAL : std::fabs(a - b);
+}
+
+/// The root mean square of the finite elements.
+double typical_size(const interp::Array& array) {
+  double squares = 0;
+  for (std::int64_t i = 0; i < array.size(); ++i) {
+    const double value = as_real(array.dtype, array.at(i));
+    if (std::isfinite(value)) squares += value * value;
+  }
+  return std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(array.size(), 1)));
+}
+
+/// How much of its bound an error uses up.
+double share_of(double error, double bound) { return error == 0 || std::isinf(bound) ? 0 : error / bound; }
+
+}  // namespace
+
+Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options) : call_(call), options_(options) {
+  const std::vector<Launch>& launches = call.compiled.launches;
+  NodeMap<std::size_t> last_write;
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    for (const int slot : launches[i].written) {
+      if (launches[i].tensors[slot]) last_write[launches[i].tensors[slot]] = i;
+      const PlannedBuffer& planned = call.compiled.buffers[launches[i].buffers[slot]];
+      if (planned.kind != PlannedBuffer::Kind::Input) continue;
+      BufferPtr& kept = overwritten_[planned.index];
+      if (!kept) kept = copy_of(*call.inputs[planned.index]);
+    }
+  }
+
+  NodeSet earlier;
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const Launch& launch = launches[i];
+    NodeSet own;
+    for (std::size_t slot = 0; slot < launch.tensors.size(); ++slot) {
+      const Node& tensor = launch.tensors[slot];
+      if (!tensor || (writes(launch, slot) && !is_write(tensor))) continue;
+      const Node& read = writes(launch, slot) ? tensor[0] : tensor;
+      if (read.is(Op::Param) || earlier.contains(read)) own.insert(read);
+    }
+    std::vector<Claim>& claims = claims_.emplace_back();
+    for (const int slot : launch.written) {
+      Node tensor = launch.tensors[slot];
+      if (!tensor) continue;
+      Claim& claim = claims.emplace_back(Claim{.slot = slot, .final = last_write.at(tensor) == i});
+      // A write that is not in place starts as a copy of the old value.
+      if (!claim.final && is_write(tensor)) tensor = Node(tensor[0]);
+      claim.tensor = cut_at(tensor, own, claim.operands);
+      // A launch that reads what the compiler made up, such as partial sums, is checked from what those came from.
+      if (!std::ranges::all_of(claim.operands, [&](const Node& operand) { return own.contains(operand); })) {
+        claim.tensor = cut_at(tensor, earlier, claim.operands);
+      }
+      for (const Node& operand : claim.operands) last_use_[operand] = i;
+    }
+    for (const Claim& claim : claims) {
+      if (claim.final) earlier.insert(launch.tensors[claim.slot]);
+    }
+  }
+}
+
+std::int64_t Oracle::elements_of(const Node& tensor) const {
+  return evaluate(element_count(tensor), call_.bindings).integer();
+}
+
+BufferPtr Oracle::real_value(const Node& tensor) const {
+  if (!tensor.is(Op::Param)) return kept_.at(tensor);
+  const auto copy = overwritten_.find(tensor.number());
+  return copy != overwritten_.end() ? copy->second : call_.inputs[tensor.number()];
+}
+
+void Oracle::compare(const Claim& claim, const Values& values, const Buffer& actual, const CompiledKernel& kernel,
+                     KernelCheck& result) const {
+  const StandardFloats floats;
+  std::vector<OnHost> operands;
+  std::vector<interp::Memory> memory;
+  operands.reserve(claim.operands.size());
+  for (const Node& operand : claim.operands) memory.push_back({operands.emplace_back(*values.at(operand)).bytes});
+  const interp::Sample sample = interp::sample_of(claim.tensor, call_.bindings, tile_sizes(kernel), options_.budget);
+  const AdmittedGraph graph = admit(tuple({sample.tensor}), device("INTERP"));
+  const interp::Array expected =
+      interp::run_tensor(graph.outputs(), memory, call_.bindings, {interp::Mode::Bounded, thread_count()}).front();
+
+  const OnHost got(actual);
+  const DType dtype = claim.tensor.dtype();
+  const double typical = typical_size(expected);
+  Ints extents;
+  for (const Node& extent : claim.tensor.shape()) extents.push_back(evaluate(extent, call_.bindings).integer());
+  Ints coordinates(extents.size());
+  for (std::int64_t i = 0; i < expected.size(); ++i) {
+    std::int64_t at = 0;
+    for (std::int64_t axis = std::ssize(extents) - 1, rest = i, stride = 1; axis >= 0; stride *= extents[axis--]) {
+      coordinates[axis] = sample.picks[axis][rest % expected.shape[axis]];
+      rest /= expected.shape[axis];
+      at += coordinates[axis] * stride;
+    }
+    const Scalar value = read_scalar(dtype, &got.bytes[at * size_of(dtype)]);
+    const double wanted = as_real(expected.dtype, expected.at(i));
+    const double error = error_of(dtype, value, expected.at(i));
+    const double bound = expected.radii[i];
+    if (bound != 0) result.mode = "bounded";
+    if (bound != 0 && (!is_float(dtype) || !(2 * bound < std::max(typical, std::fabs(wanted))))) ++result.unchecked;
+    if (share_of(error, bound) <= share_of(result.error, result.bound)) continue;
+    result.error = error;
+    result.bound = bound;
+    if (error <= bound) continue;
+    result.status = Status::Wrong;
+    std::vector<std::string> place;
+    for (const std::int64_t coordinate : coordinates) place.push_back(std::to_string(coordinate));
+    result.detail = fmt::format("element [{}] of buffer {} is {:.9g}, and the oracle gives {:.9g} within {:.2g}",
+                                joined(place), claim.slot, as_real(dtype, value), wanted, bound);
+  }
+  result.elements += elements_of(claim.tensor);
+  result.compared += expected.size();
+}
+
+bool Oracle::run_aside(std::size_t launch, Values& values) const {
+  const std::vector<Launch>& launches = call_.compiled.launches;
+  NodeSet missing;
+  std::vector<std::size_t> needed;
+  for (std::size_t i = launch + 1; i-- > 0;) {
+    const Launch& each = launches[i];
+    bool makes_one = i == launch;
+    for (const int slot : each.written)
+      makes_one = (each.tensors[slot] && missing.erase(each.tensors[slot]) != 0) || makes_one;
+    if (!makes_one) continue;
+    needed.push_back(i);
+    for (std::size_t slot = 0; slot < each.tensors.size(); ++slot) {
+      const Node& tensor = each.tensors[slot];
+      if (!tensor || (writes(each, slot) && !is_write(tensor))) continue;
+      const Node& read = writes(each, slot) ? tensor[0] : tensor;
+      if (!values.contains(read)) missing.insert(read);
+    }
+  }
+  if (!missing.empty()) return false;
+
+  for (auto i = needed.rbegin(); i != needed.rend(); ++i) {
+    const Launch& each = launches[*i];
+    std::vector<BufferPtr> buffers;
+    for (std::size_t slot = 0; slot < each.tensors.size(); ++slot) {
+      const Node& tensor = each.tensors[slot];
+      if (!writes(each, slot)) {
+        buffers.push_back(values.at(tensor));
+      } else {
+        buffers.push_back(
+            copy_of(tensor && is_write(tensor) ? *values.at(tensor[0]) : *call_.buffers[each.buffers[slot]]));
+        if (tensor) values[tensor] = buffers.back();
+      }
+    }
+    call_.programs[each.kernel](buffers, call_.bindings);
+  }
+  return true;
+}
+
+// A radius that covers every order of a long sum can hide a whole term of it.
+void Oracle::check_on_integers(std::size_t launch, KernelCheck& result) const {
+  const Launch& each = call_.compiled.launches[launch];
+  Values values;
+  for (const Claim& claim : claims_[launch]) {
+    for (const Node& operand : claim.operands) {
+      BufferPtr& value = values[operand];
+      if (value) continue;
+      value = is_float(operand.dtype())
+                  ? small_integers(call_.device, operand.dtype(), elements_of(operand), values.size())
+                  : copy_of(*real_value(operand));
+    }
+  }
+  if (!run_aside(launch, values)) return;
+  KernelCheck trial;
+  try {
+    for (const Claim& claim : claims_[launch]) {
+      compare(claim, values, *values.at(each.tensors[claim.slot]), call_.compiled.kernels[each.kernel], trial);
+    }
+  } catch (const IndexError&) {
+    // The kernel makes indices of its floats, and these values are none.
+    return;
+  }
+  result.mode += " + integers";
+  if (trial.status != Status::Wrong) return;
+  result.status = Status::Wrong;
+  result.error = trial.error;
+  result.bound = trial.bound;
+  result.detail = "on small integers, " + trial.detail;
+}
+
+void Oracle::check(std::size_t launch, KernelCheck& result) {
+  const Launch& each = call_.compiled.launches[launch];
+  const CompiledKernel& kernel = call_.compiled.kernels[each.kernel];
+  result.mode = "exact";
+  for (const Claim& claim : claims_[launch]) {
+    Values values;
+    for (const Node& operand : claim.operands) values[operand] = real_value(operand);
+    compare(claim, values, *call_.buffers[each.buffers[claim.slot]], kernel, result);
+  }
+  if (result.status == Status::Right && sums_floats(kernel) && tried_on_integers_.insert(each.kernel).second) {
+    check_on_integers(launch, result);
+  }
+  if (result.status == Status::Right && 2 * result.unchecked > result.compared) result.status = Status::Unchecked;
+
+  const auto is_needed_later = [&](const Node& tensor) {
+    return last_use_.contains(tensor) && last_use_.at(tensor) > launch;
+  };
+  for (const Claim& claim : claims_[launch]) {
+    const Node& tensor = each.tensors[claim.slot];
+    if (claim.final && is_needed_later(tensor)) kept_[tensor] = copy_of(*call_.buffers[each.buffers[claim.slot]]);
+    for (const Node& operand : claim.operands) {
+      if (!is_needed_later(operand)) kept_.erase(operand);
+    }
+  }
+}
+
+}  // namespace pellucid

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "pellucid/ir/graph.h"
+#include "pellucid/runtime/verify.h"
+#include "runtime/watching.h"
+
+namespace pellucid {
+
+/// Checks the launches of one call. Each starts from what the device really gave the ones before it, so that errors
+/// do not add up and a wrong kernel makes no other look wrong.
+class Oracle {
+ public:
+  /// Make it before the first launch.
+  Oracle(const WatchedCall& call, const VerifyOptions& options);
+
+  /// Call it after each launch, in order.
+  void check(std::size_t launch, KernelCheck& result);
+
+ private:
+  /// What a written slot must hold.
+  struct Claim {
+    int slot = 0;
+    ir::Node tensor;     ///< Over Params that stand for `operands`.
+    ir::Nodes operands;  ///< Inputs of the call, and results of earlier launches.
+    bool final = true;   ///< No later launch completes it.
+  };
+  using Values = ir::NodeMap<BufferPtr>;
+
+  [[nodiscard]] BufferPtr real_value(const ir::Node& tensor) const;
+  [[nodiscard]] std::int64_t elements_of(const ir::Node& tensor) const;
+  void compare(const Claim& claim, const Values& values, const Buffer& actual, const CompiledKernel& kernel,
+               KernelCheck& result) const;
+  void check_on_integers(std::size_t launch, KernelCheck& result) const;
+  /// Runs a launch, and those that make its other inputs, on memory of their own. Adds what they write to `values`.
+  [[nodiscard]] bool run_aside(std::size_t launch, Values& values) const;
+
+  const WatchedCall& call_;
+  VerifyOptions options_;
+  std::vector<std::vector<Claim>> claims_;  ///< For each launch.
+  ir::NodeMap<std::size_t> last_use_;
+  Values kept_;                                    ///< Copies of the results that later claims need.
+  std::map<std::int64_t, BufferPtr> overwritten_;  ///< By slot, copies of the inputs that the call writes to.
+  std::set<int> tried_on_integers_;
+};
+
+}  // namespace pellucid
