@@ -180,8 +180,24 @@ class CPrinter final : public Printer {
     return fmt::format("fma_{}({})", vector, join(names(node.sources())));
   }
 
+  /// GCC converts a vector to one of twice its size in halves, with four instructions where one will do.
+  std::string zero_extended(const Node& node) {
+    const std::string vector = type_name(node.type());
+    const std::string shorts = type_name({DType::Int16, node.lanes()});
+    const bool full = node.lanes() == 16;
+    const std::string call = full ? fmt::format("512_mask(({})x, ({}){{0}}, -1)", shorts, type_name({DType::Int32, 16}))
+                                  : fmt::format("256(({})x)", shorts);
+    require(
+        "extend_" + vector,
+        fmt::format("#if defined({1}) && !defined(__clang__)\n#define extend_{0}(x) ({0})__builtin_ia32_pmovzxwd{2}\n"
+                    "#else\n#define extend_{0}(x) __builtin_convertvector(x, {0})\n#endif",
+                    vector, full ? "__AVX512F__" : "__AVX2__", call));
+    return fmt::format("extend_{}({})", vector, name(node[0]));
+  }
+
   std::string vector_cast(const Node& node) {
     const DType from = node[0].dtype();
+    if (from == DType::UInt16 && node.dtype() == DType::UInt32 && node.lanes() >= 8) return zero_extended(node);
     if (node.dtype() == DType::Bool) return converted(name(node[0]) + " != 0", node.type());
     if (is_float(from) && !is_float(node.dtype())) return "";
     return converted((from == DType::Bool ? "-" : "") + name(node[0]), node.type());

@@ -15,6 +15,9 @@ using namespace ir;
 /// vector.
 constexpr int kStrip = 48;
 
+/// Terms that are summed from zero before they join the rest. One chain over all of k rounds several times worse.
+constexpr int kRun = 256;
+
 /// The register tile that wastes least on the edges. A narrower one loads more for each multiply.
 void choose_register_tile(Plan& plan, const MatrixRow& row, std::int64_t m, std::int64_t n) {
   const int widest = row.max_n / row.n;
@@ -102,12 +105,20 @@ class Emitter {
           const auto kept = [&](const Node& r, const Node& c) {
             return one_step ? read(sums, r, c) : read(sums, i + r, j + c);
           };
-          builder_.fill(accumulator, constant(type_, 0));
-          builder_.when(lt(0, step), [&] { builder_.assign(accumulator, kept); });
-          multiply_in_registers(builder_, accumulator, k_length_, a,
-                                [&](const Node& k, const Node& c) { return read(b, k, j + c); });
-          builder_.map(layout_of(accumulator),
-                       [&](const Node& r, const Node& c) { return store(kept(r, c)[0], read(accumulator, r, c)); });
+          builder_.loop(maximum(ceil_div(k_length_, kRun), 1), [&](const Node& number) {
+            const Node first = number * kRun;
+            builder_.fill(accumulator, constant(type_, 0));
+            multiply_in_registers(
+                builder_, accumulator, minimum(k_length_ - first, kRun),
+                [&](const Node& r, const Node& k) { return a(r, first + k); },
+                [&](const Node& k, const Node& c) { return read(b, first + k, j + c); });
+            builder_.when(lt(0, step + number), [&] {
+              builder_.assign(accumulator,
+                              [&](const Node& r, const Node& c) { return read(accumulator, r, c) + kept(r, c); });
+            });
+            builder_.map(layout_of(accumulator),
+                         [&](const Node& r, const Node& c) { return store(kept(r, c)[0], read(accumulator, r, c)); });
+          });
           builder_.when(le(steps - 1, step), [&] { epilogue(i, j, kept); });
         });
       });
