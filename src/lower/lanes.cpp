@@ -7,6 +7,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/linear.h"
 #include "symbolic/coordinates.h"
+#include "tile/builder.h"
 
 namespace pellucid::lower {
 namespace {
@@ -230,13 +231,16 @@ Node lower_map(const Node& map, const Context& context) {
   const auto& layout = map.as<Layout>();
   const auto thread_part = [&](int axis) { return context.simplify(thread_coordinate(layout, axis, context.thread)); };
   const Node first_copy = eq(thread_part(Digit::kReplicated), 0);
+  const NodeSet overwritten = tile::buffers_stored_by(map[0]);
   // From here on the map's ranges stand for a slot's part of the coordinates, which is all that a register needs.
   const auto visit = [&](const Node& node, Nodes sources) {
     if (node == map[1] || node == map[2]) return thread_part(node == map[1] ? 0 : 1) + node;
     if (node.is(Op::Element))
       return in_registers(node) ? node : context.storage.element(node[0], sources[1], sources[2]);
-    if (node.is(Op::Store) && !in_registers(node[0]))
-      return store(sources[0], sources[1], sources.size() > 2 ? sources[2] & first_copy : first_copy);
+    // Of the threads that hold copies of an element, one touches the memory that the map changes.
+    const auto gate = [&] { return sources.size() > 2 ? sources[2] & first_copy : first_copy; };
+    if (node.is(Op::Store) && !in_registers(node[0])) return store(sources[0], sources[1], gate());
+    if (node.is(Op::Load) && overwritten.contains(node[0][0])) return load(sources[0], gate());
     return node.with_sources(std::move(sources));
   };
   const Node body = transform(expand_checks(map[0]), visit);

@@ -15,6 +15,14 @@ Places operator+(Places a, const Places& b) {
   return a;
 }
 
+NodeSet buffers_stored_by(const Node& expression) {
+  NodeSet buffers;
+  for (const Node& access : find_all(expression, Op::Store)) {
+    if (access[0].is(Op::Index)) buffers.insert(access[0][0]);
+  }
+  return buffers;
+}
+
 Places inside(const Nodes& ranges, const Nodes& coordinates) {
   Places places;
   for (const Node& range : ranges) places.push_back({range, simplify(coordinates.at(places.size())), Edge::Inside});
@@ -26,14 +34,17 @@ Node place(const Node& expression, const Places& places, const NodeMap<Node>& va
   for (const auto& [range, coordinate, edge] : places) {
     replacements.emplace(range, edge == Edge::Clamped ? minimum(coordinate, range[0] - 1) : coordinate);
   }
+  const NodeSet overwritten = buffers_stored_by(expression);
   const auto visit = [&](const Node& node, Nodes sources) {
     if (const auto found = replacements.find(node); found != replacements.end()) return found->second;
     if (!node.is(Op::Load) && !node.is(Op::Store) && !node.is(Op::CheckIndex))
       return node.with_sources(std::move(sources));
     Node gate = sources.size() > 2 ? sources[2] : boolean(true);
+    // A lane with nothing to store must not read what another lane stores.
+    const bool with_stores = !node.is(Op::CheckIndex) && (node.is(Op::Store) || overwritten.contains(node[0][0]));
     for (const Place& at : places) {
       const bool matters =
-          node.is(Op::Store) || (at.edge == Edge::Gated && (!node.is(Op::Load) || depends_on(node[0], at.range)));
+          with_stores || (at.edge == Edge::Gated && (!node.is(Op::Load) || depends_on(node[0], at.range)));
       if (matters && at.edge != Edge::Inside) gate = gate & at.valid();
     }
     if (node.is(Op::Load)) return load(sources[0], gate);

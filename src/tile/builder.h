@@ -38,6 +38,9 @@ using Places = std::vector<Place>;
 
 Places operator+(Places a, const Places& b);
 
+/// The Params that an expression stores to.
+ir::NodeSet buffers_stored_by(const Node& expression);
+
 /// Each range at the coordinate in the same position.
 Places inside(const Nodes& ranges, const Nodes& coordinates);
 
