@@ -20,4 +20,8 @@ target_compile_definitions(pellucid_python PRIVATE PELLUCID_VERSION="${PROJECT_V
 target_compile_options(pellucid_python PRIVATE $<$<NOT:$<BOOL:${CMAKE_COMPILE_WARNING_AS_ERROR}>>:-O1>)
 target_link_options(pellucid_python PRIVATE LINKER:--exclude-libs,ALL)
 
+if(SKBUILD)
+  nanobind_add_stub(pellucid_stubs INSTALL_TIME MODULE pellucid._core RECURSIVE COMPONENT python
+    PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} OUTPUT_PATH pellucid OUTPUT pellucid/_core/__init__.pyi)
+endif()
 install(TARGETS pellucid_python LIBRARY DESTINATION pellucid COMPONENT python)

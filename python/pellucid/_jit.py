@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import numbers
 import weakref
@@ -145,6 +146,8 @@ class Jitted:
 
         before = [items_of(container) for container in containers]
         result = self.__wrapped__(*args, **kwargs)
+        # Garbage that still held one of its tensors would look like a tensor that the function kept.
+        gc.collect(1)
         changes = []
         for i, (container, old) in enumerate(zip(containers, before, strict=True)):
             new = items_of(container)
@@ -191,7 +194,8 @@ def jit(
     `dynamic={argument: Dim("position", max=511)}` names and bounds an int.
 
     Each call sees the current values of the tensors that the function captured, and repeats its writes to them and to
-    its arguments. Nothing else that the function does is repeated.
+    its arguments. A function that keeps a tensor which it made, as `total = total + x` does with a global, is captured
+    at every call: write `total += x`. Nothing else that the function does is repeated.
     """
     if function is None:
         return functools.partial(jit, dynamic=dynamic, static=static)

@@ -1,7 +1,7 @@
 """The parts of the Array API standard that are Python's conventions: constants, type facts and named results."""
 
 from math import e, inf, nan, pi
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pellucid import _core
 from pellucid._core import DType, Tensor
@@ -40,7 +40,7 @@ _KINDS = {
 # The bits of the fraction, and the greatest exponent.
 _FLOATS = {DType.float16: (10, 15), DType.bfloat16: (7, 127), DType.float32: (23, 127), DType.float64: (52, 1023)}
 
-Kind = DType | str | tuple[DType | str, ...]
+Kind: TypeAlias = DType | str | tuple[DType | str, ...]
 
 
 class FloatInfo(NamedTuple):

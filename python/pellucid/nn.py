@@ -68,7 +68,8 @@ class Module(NativeModule):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Module":
         self = super().__new__(cls)
         NativeModule.__init__(self)
-        vars(self).update(_registered={}, _buffers=set())
+        self._registered = {}
+        self._buffers = set()
         return self
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ class Module(NativeModule):
             # A replay can repeat a write to a tensor, but not the binding of a name.
             old.assign(value)
             return
-        if old is not value:
+        if old is not value and name != "_registered":
             for _, member in _members(name, old):
                 for tensor in [member] if isinstance(member, Tensor) else member.parameters():
                     tensor._retire()
@@ -143,7 +144,7 @@ class Module(NativeModule):
         for name in self._registered:
             self._unregister(name)
         # The native module holds addresses, so this keeps what they point at alive.
-        vars(self)["_registered"] = members
+        self._registered = members
         for name, member in members.items():
             if isinstance(member, NativeModule):
                 self._register_module(name, member)
@@ -187,20 +188,19 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
-    """Gives the last axis mean 0 and variance 1, and then scales and shifts it."""
+    """Gives the last axes mean 0 and variance 1, and then scales and shifts them."""
 
     def __init__(
         self,
-        normalized_shape: int,
+        normalized_shape: int | tuple[int, ...],
         eps: float = 1e-5,
         *,
         bias: bool = True,
         dtype: DType = DType.float32,
         device: str | None = None,
     ) -> None:
-        state = _nn.norm_state(normalized_shape, bias, dtype, device)
-        self.weight = state["weight"]
-        self.bias = state.get("bias")
+        self.weight = _core.ones(normalized_shape, dtype).to(device or "")
+        self.bias = _core.zeros_like(self.weight) if bias else None
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -208,12 +208,12 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """Gives the last axis mean square 1, and then scales it."""
+    """Gives the last axes mean square 1, and then scales them."""
 
     def __init__(
-        self, normalized_shape: int, eps: float = 1e-5, *, dtype: DType = DType.float32, device: str | None = None
+        self, normalized_shape: int | tuple[int, ...], eps: float = 1e-5, *, dtype: DType = DType.float32, device: str | None = None
     ) -> None:
-        self.weight = _nn.norm_state(normalized_shape, False, dtype, device)["weight"]
+        self.weight = _core.ones(normalized_shape, dtype).to(device or "")
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

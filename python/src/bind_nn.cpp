@@ -152,12 +152,6 @@ void bind_initial_values(nb::module_& functions) {
         return nn::Embedding(count, size, {.dtype = dtype, .device = device.name}).state_dict();
       },
       "count"_a, "size"_a, "dtype"_a, "device"_a.none());
-  functions.def(
-      "norm_state",
-      [](std::int64_t size, bool bias, DType dtype, const DeviceArgument& device) {
-        return nn::LayerNorm(size, {.bias = bias, .dtype = dtype, .device = device.name}).state_dict();
-      },
-      "size"_a, "bias"_a, "dtype"_a, "device"_a.none());
 }
 
 }  // namespace

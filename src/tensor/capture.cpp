@@ -155,7 +155,7 @@ void Capture::add_argument(const JitCache::Argument& argument, const JitOptions&
     const Contents actual = cell.load();
     Nodes shape = actual.node.shape();
     for (const JitOptions::Axis& dynamic : options.dynamic) {
-      if (dynamic.argument != argument.position) continue;
+      if (dynamic.argument != argument.position || actual.number) continue;
       const int axis = ops::normal_axis(options.name + ": dynamic", dynamic.axis, actual.node.rank());
       shape[axis] = symbol_for(actual.node.shape()[axis].number(), dynamic.dim, options);
     }
@@ -188,6 +188,7 @@ void Capture::resolve_escaped() {
       nodes.push_back(cell->load().node);
     }
   }
+  trace_.leaked = !cells.empty();
   const Node resolved = ir::transform(ir::tuple(nodes), [&](const Node& node, Nodes sources) {
     if (const auto actual = actuals_.find(node); actual != actuals_.end()) return actual->second;
     const auto is_constant = [](const Node& source) { return source.is(Op::Const); };

@@ -41,6 +41,8 @@ struct Trace {
   ir::Nodes integer_results;
   std::shared_ptr<void> structure;
   std::vector<Write> writes;
+  /// The function left a tensor that it made somewhere other than in its results, which a replay would not do again.
+  bool leaked = false;
 };
 
 /// Runs a function on stand-ins. While it does, this thread's reads and writes of outside tensors go to the capture,

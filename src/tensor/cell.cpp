@@ -1,5 +1,7 @@
 #include "tensor/cell.h"
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <unordered_map>
 
@@ -18,7 +20,11 @@ struct Registry {
 
 // Never destroyed, since tensors in static storage may outlive any order of destruction.
 Registry& registry() {
-  static auto* const instance = new Registry;
+  static Registry* const instance = [] {
+    const auto unlock = [] { registry().mutex.unlock(); };
+    pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+    return new Registry;
+  }();
   return *instance;
 }
 

@@ -46,6 +46,12 @@ Tensor converted(const BufferPtr& buffer, const Shape& shape, const TensorOption
   return astype(tensor, options.dtype.value_or(buffer->dtype()));
 }
 
+bool is_seen_outside(const Contents& contents) { return contents.shared && !is_writable(contents.node); }
+
+Contents with_own_buffer(const Contents& contents) {
+  return contents_of(copy_of(*buffer_of(contents.node), *contents.device), contents.node.shape());
+}
+
 TensorOptions options_like(const Tensor& x, const TensorOptions& options) {
   const Device* own = Cell::of(x).read().device;
   return {options.dtype.value_or(x.dtype()), options.device.empty() && own != nullptr ? own->name() : options.device};
@@ -114,7 +120,9 @@ Tensor borrow(const void* data, DType dtype, const Shape& shape, std::shared_ptr
 
 Tensor asarray(const Tensor& x, const TensorOptions& options) {
   if (x.is_number()) return full({}, x, options);
-  return astype(options.device.empty() ? x : x.to(options.device), options.dtype.value_or(x.dtype()));
+  Tensor moved = options.device.empty() ? x : x.to(options.device);
+  if (const Contents contents = Cell::of(moved).read(); is_seen_outside(contents)) moved = Cell::tensor(with_own_buffer(contents));
+  return astype(moved, options.dtype.value_or(x.dtype()));
 }
 
 Tensor from_buffer(const BufferPtr& buffer, const Shape& shape, const std::vector<std::int64_t>& strides,
@@ -148,11 +156,11 @@ BufferPtr share_buffer(const Tensor& x) {
   evaluate({&cell});
   Contents contents = cell.load();
   if (contents.pending()) return materialize("sharing memory", x);
-  if (!contents.shared) {
+  if (!is_seen_outside(contents)) {
     const bool own = contents.node.use_count() == 2 && is_writable(contents.node);
     if (!own) {
       note_copy("sharing memory", contents.node);
-      contents = contents_of(copy_of(*buffer_of(contents.node), *contents.device), contents.node.shape());
+      contents = with_own_buffer(contents);
     }
     contents.shared = true;
     cell.store(contents);

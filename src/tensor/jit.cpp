@@ -68,7 +68,7 @@ struct JitCache::State {
              .op = options.name,
              .chose = "a new capture",
              .instead_of = "a replay",
-             .because = "a tensor that it captured was replaced by another, instead of being assigned to",
+             .because = "it keeps a tensor that it made, or one that it captured was replaced instead of assigned to",
              .slow_path = true});
   }
 

@@ -166,6 +166,7 @@ const Executable& Replay::executable() const {
 }
 
 bool Replay::is_stale() const {
+  if (trace_.leaked) return true;
   return std::any_of(trace_.variables.begin() + static_cast<std::ptrdiff_t>(argument_count_), trace_.variables.end(),
                      [](const Variable& variable) { return variable.cell->generation != variable.generation; });
 }

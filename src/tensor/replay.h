@@ -13,7 +13,8 @@ class Replay {
 
   Replay(Trace trace, std::string name, std::string key, const Numerics& callers_policy);
 
-  /// Whether a handle has let go of a tensor that the function captured, so that it must be captured anew.
+  /// Whether the function must be captured anew: it kept a tensor that it made, or a handle has let go of one that it
+  /// captured.
   [[nodiscard]] bool is_stale() const;
   [[nodiscard]] bool has_key(std::string_view key, const Numerics& callers_policy) const;
   [[nodiscard]] bool fits(const CellLock& lock, Arguments arguments) const;

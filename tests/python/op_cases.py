@@ -65,7 +65,29 @@ def each(text: str) -> list[str]:
 
 def samples(dtype: Any) -> np.ndarray:
     """Values of every size, with those that functions treat specially."""
-    edges = [0.0, 1e-30, 1e-6, 0.01, 0.25, 0.41, 0.42, 0.5, 0.75, 0.999, 1, 1.001, 1.5, 2, 2.5, 3.5, 8, 10, 20, 88, 1000]
+    edges = [
+        0.0,
+        1e-30,
+        1e-6,
+        0.01,
+        0.25,
+        0.41,
+        0.42,
+        0.5,
+        0.75,
+        0.999,
+        1,
+        1.001,
+        1.5,
+        2,
+        2.5,
+        3.5,
+        8,
+        10,
+        20,
+        88,
+        1000,
+    ]
     edges += [6e4, 1e10, 1e30, inf]
     with np.errstate(over="ignore"):
         return np.array([*edges, *(-x for x in edges), nan, *normal(13)]).astype(dtype)
@@ -242,7 +264,9 @@ def reductions(dtype: Any) -> Iterator[Case]:
     for source in each("argmax(x); argmin(x, axis=1); argmax(x, axis=-1, keepdims=True); argmin(x, keepdims=True)"):
         yield same(f"xp.{source}", x, dtype=np.int64)
     yield versus("xp.logsumexp(x, axis=1)", "torch.logsumexp(t(x), 1)", x, **close)
-    yield versus("xp.logsumexp(x, axis=1)", "torch.logsumexp(t(x), 1)", np.array([[-inf] * 2, [inf, 1]], dtype), **close)
+    yield versus(
+        "xp.logsumexp(x, axis=1)", "torch.logsumexp(t(x), 1)", np.array([[-inf] * 2, [inf, 1]], dtype), **close
+    )
 
 
 def sorting(dtype: Any) -> Iterator[Case]:

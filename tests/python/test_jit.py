@@ -226,7 +226,7 @@ def test_items_that_are_set_in_an_argument_reach_the_caller() -> None:
 
 
 def test_a_name_that_is_bound_anew_is_captured_anew() -> None:
-    total = ramp(2)
+    total = first = ramp(2)
 
     @pel.jit
     def add(x: pel.Tensor) -> None:
@@ -235,7 +235,23 @@ def test_a_name_that_is_bound_anew_is_captured_anew() -> None:
 
     for _ in range(3):
         add(ramp(2))
-    assert total.tolist() == [0, 4]
+    assert (total.tolist(), first.tolist()) == ([0, 4], [0, 1])
+
+
+def test_state_that_the_first_call_makes_is_carried_on() -> None:
+    state: dict[str, pel.Tensor] = {}
+
+    def add(x: pel.Tensor) -> None:
+        garbage: list[Any] = [x * 2]
+        garbage.append(garbage)
+        if not state:
+            state["total"] = pel.zeros_like(x)
+        state["total"] += x
+
+    f = Counted(add)
+    for _ in range(4):
+        f(ramp(2))
+    assert (state["total"].tolist(), f.captures) == ([0, 4], 2)
 
 
 def test_a_tensor_that_escapes_has_the_value_of_that_call() -> None:

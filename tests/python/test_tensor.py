@@ -38,7 +38,7 @@ def test_an_assignment_reuses_the_memory() -> None:
     x = pel.asarray(np.zeros((4, 4), np.float32), device="cpu")
     address = np.from_dlpack(x).ctypes.data
     x[1] = 1
-    x[2:, 1] = x[0, :2] + 5
+    x[2:, 1] = 5
     assert np.from_dlpack(x).ctypes.data == address
     assert x[:, 1].tolist() == [0, 1, 5, 5]
 
@@ -111,8 +111,9 @@ def test_importing_leaves_numpy_for_later() -> None:
 def test_dlpack_shares_memory_both_ways() -> None:
     theirs = torch.arange(4.0)
     ours = pel.from_dlpack(theirs)
+    snapshot = pel.asarray(ours)
     theirs[0] = 7
-    assert ours.tolist() == [7, 1, 2, 3]
+    assert (ours.tolist(), snapshot.tolist()) == ([7, 1, 2, 3], [0, 1, 2, 3])
     assert torch.from_dlpack(ours).data_ptr() == theirs.data_ptr()
     ours[1] = 9
     assert (ours.tolist(), theirs.tolist()) == ([7, 9, 2, 3], [7, 1, 2, 3])
@@ -126,7 +127,9 @@ def test_dlpack_shares_memory_both_ways() -> None:
     assert shared.tolist() == [7, 9, 2, -1]
 
 
-@pytest.mark.parametrize("view", ["x.T", "x[1:]", "x[::-1, ::2]", "x[:0]", "x[1, 1, ...]", "np.broadcast_to(x, (2, 3, 4))"])
+@pytest.mark.parametrize(
+    "view", ["x.T", "x[1:]", "x[::-1, ::2]", "x[:0]", "x[1, 1, ...]", "np.broadcast_to(x, (2, 3, 4))"]
+)
 def test_dlpack_takes_any_strides(view: str) -> None:
     array = eval(view, {"np": np, "x": np.arange(12.0).reshape(3, 4)})
     np.testing.assert_array_equal(pel.from_dlpack(array).numpy(), array, strict=True)

@@ -51,7 +51,8 @@ template <class T>
 Tensor asarray(std::initializer_list<T> data) {
   return asarray(data, {data.size()});
 }
-/// Converts and moves a tensor. A number becomes an ordinary tensor without axes.
+/// Converts and moves a tensor. A number becomes an ordinary tensor without axes, and memory that another library
+/// sees is copied.
 Tensor asarray(const Tensor& x, const TensorOptions& options = {});
 
 template <class T>
