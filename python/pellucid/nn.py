@@ -94,7 +94,7 @@ class Module(NativeModule):
         return vars(self) | {"_registered": {}}, self.training
 
     def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        vars(self).update(state[0])
+        self.__dict__.update(state[0])
         NativeModule.train(self, state[1])
 
     def __repr__(self) -> str:
@@ -211,7 +211,12 @@ class RMSNorm(Module):
     """Gives the last axes mean square 1, and then scales them."""
 
     def __init__(
-        self, normalized_shape: int | tuple[int, ...], eps: float = 1e-5, *, dtype: DType = DType.float32, device: str | None = None
+        self,
+        normalized_shape: int | tuple[int, ...],
+        eps: float = 1e-5,
+        *,
+        dtype: DType = DType.float32,
+        device: str | None = None,
     ) -> None:
         self.weight = _core.ones(normalized_shape, dtype).to(device or "")
         self.eps = eps

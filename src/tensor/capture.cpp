@@ -34,15 +34,6 @@ Device& device_or_default(Device* device) {
   return device != nullptr ? *device : default_device();
 }
 
-void check_bounds(const std::string& function, const ir::SymbolInfo& symbol, std::int64_t value) {
-  if (value < symbol.min || value > symbol.max) {
-    fail<ValueError>("{}: {} is {}, outside its bounds [{}, {}]", function, symbol.name, value, symbol.min, symbol.max);
-  }
-  if (value % symbol.multiple_of != 0) {
-    fail<ValueError>("{}: {} is {}, not a multiple of {}", function, symbol.name, value, symbol.multiple_of);
-  }
-}
-
 Capture* Capture::current() { return running; }
 
 Capture::Capture() {
@@ -118,10 +109,18 @@ Node Capture::symbol_for(std::int64_t value, const std::string& name) {
 }
 
 Node Capture::symbol_for(std::int64_t value, const Dim& dim, const JitOptions& options) {
-  Node symbol = ir::symbol(dim.name, dim.min, dim.max, dim.multiple_of);
-  check_bounds(options.name, symbol.as<ir::SymbolInfo>(), value);
-  actuals_.emplace(symbol, ir::index(value));
-  return symbol;
+  if (value < dim.min || value > dim.max) {
+    fail<ValueError>("{}: {} is {}, outside its bounds [{}, {}]", options.name, dim.name, value, dim.min, dim.max);
+  }
+  if (value % dim.multiple_of != 0) {
+    fail<ValueError>("{}: {} is {}, not a multiple of {}", options.name, dim.name, value, dim.multiple_of);
+  }
+  // An empty axis has a capture of its own. In the other one x[:1] and x[-1:] then have extent 1, and so broadcast.
+  const auto is_named = [&](const JitOptions::Axis& axis) { return axis.dim.name == dim.name; };
+  const bool is_extent = std::ranges::any_of(options.dynamic, is_named);
+  if (is_extent && value == 0) return ir::index(0);
+  const std::int64_t least = is_extent ? std::max(dim.min, dim.multiple_of) : dim.min;
+  return actuals_.emplace(ir::symbol(dim.name, least, dim.max, dim.multiple_of), ir::index(value)).first->first;
 }
 
 Contents Capture::stand_in_for(const Contents& actual, const Nodes& shape) {
@@ -144,8 +143,7 @@ void Capture::add_argument(const JitCache::Argument& argument, const JitOptions&
   Variable variable{.argument = static_cast<int>(trace_.variables.size())};
   if (argument.tensor == nullptr) {
     const auto named = std::ranges::find(options.integers, argument.position, &JitOptions::Integer::argument);
-    variable.bounded_by_caller = named != options.integers.end();
-    variable.stand_in.node = variable.bounded_by_caller
+    variable.stand_in.node = named != options.integers.end()
                                  ? symbol_for(argument.integer, named->dim, options)
                                  : symbol_for(argument.integer, fmt::format("_n{}", actuals_.size()));
     stand_ins.integers.emplace_back(variable.stand_in.node);

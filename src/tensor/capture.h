@@ -17,7 +17,6 @@ struct Variable {
   /// What the function saw: a Param, a symbol, or for a number that no symbol can stand for, its constant. The node is
   /// null if the function only wrote.
   Contents stand_in;
-  bool bounded_by_caller = false;  ///< A value outside the symbol's bounds is an error, and not another signature.
 };
 
 struct FlagValue {
@@ -90,8 +89,5 @@ class Capture {
 
 /// `device` if it is not null, else that of this thread's capture, else the default one.
 Device& device_or_default(Device* device);
-
-/// Throws the error for a size outside its Dim.
-void check_bounds(const std::string& function, const ir::SymbolInfo& symbol, std::int64_t value);
 
 }  // namespace pellucid

@@ -121,7 +121,8 @@ Tensor borrow(const void* data, DType dtype, const Shape& shape, std::shared_ptr
 Tensor asarray(const Tensor& x, const TensorOptions& options) {
   if (x.is_number()) return full({}, x, options);
   Tensor moved = options.device.empty() ? x : x.to(options.device);
-  if (const Contents contents = Cell::of(moved).read(); is_seen_outside(contents)) moved = Cell::tensor(with_own_buffer(contents));
+  if (const Contents contents = Cell::of(moved).read(); is_seen_outside(contents))
+    moved = Cell::tensor(with_own_buffer(contents));
   return astype(moved, options.dtype.value_or(x.dtype()));
 }
 

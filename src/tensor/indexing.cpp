@@ -5,8 +5,10 @@
 #include "base/fail.h"
 #include "ops/movement.h"
 #include "pellucid/tensor/creation.h"
+#include "pellucid/tensor/jit.h"
 #include "pellucid/tensor/sorting.h"
 #include "tensor/builder.h"
+#include "tensor/evaluate.h"
 
 namespace pellucid {
 namespace {
@@ -107,6 +109,16 @@ Node assigned(Builder& builder, const Node& x, const std::vector<Index>& indices
   return ops::reshape(ops::set_item(indexed, items, value), x.shape());
 }
 
+/// Each write is a kernel of its own, so a loop of them is computed in short runs, which soon share one executable.
+bool ends_run_of_writes(const Node& x) {
+  constexpr int kRun = 8;
+  const Node* at = &x;
+  for (int writes = 0; writes < kRun; ++writes, at = &(*at)[0]) {
+    if (!at->is(ir::Op::Update) && !at->is(ir::Op::Scatter)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Tensor Tensor::operator[](const Index& index) const { return get({index}); }
@@ -121,6 +133,9 @@ Tensor Tensor::get(const std::vector<Index>& indices) const {
 }
 
 void Tensor::set(const std::vector<Index>& indices, const Tensor& value) & {
+  if (!is_capturing() && ends_run_of_writes(node())) {
+    evaluate({cell_.get()}, Cell::of(value).read().device);
+  }
   Builder builder("assignment");
   const Node x = builder.node(*this);
   *this = builder.tensor(assigned(builder, x, indices, ops::convert("assignment", builder.value(value), x.dtype())));

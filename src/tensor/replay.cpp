@@ -14,21 +14,22 @@ using ir::Node;
 using ir::Nodes;
 using ir::Op;
 
-bool integer_fits(const Variable& variable, const Node& stand_in, std::int64_t value) {
-  return variable.bounded_by_caller || (value >= stand_in.min() && value <= stand_in.max());
+/// A value outside a Dim fits no capture, and the attempt at a new one then reports it.
+bool integer_fits(const Node& stand_in, std::int64_t value) {
+  if (value < stand_in.min() || value > stand_in.max()) return false;
+  return !stand_in.is(Op::Symbol) || value % stand_in.as<ir::SymbolInfo>().multiple_of == 0;
 }
 
-bool tensor_fits(const Variable& variable, const Contents& actual) {
-  const Contents& stand_in = variable.stand_in;
+bool tensor_fits(const Contents& stand_in, const Contents& actual) {
   if (actual.number != stand_in.number || actual.node.dtype() != stand_in.node.dtype()) return false;
   if (stand_in.number) {
     if (stand_in.node.is(Op::Const)) return actual.node == stand_in.node;
-    return is_float(actual.node.dtype()) || integer_fits(variable, stand_in.node, actual.node.number());
+    return is_float(actual.node.dtype()) || integer_fits(stand_in.node, actual.node.number());
   }
   if (actual.device != nullptr && actual.device != stand_in.device) return false;
   // Equal shapes are one node, so most are told by their address.
   const Nodes& shape = actual.node.shape();
-  const auto fits = [](const Node& extent, const Node& wanted) { return extent == wanted || wanted.is(Op::Symbol); };
+  const auto fits = [](const Node& extent, const Node& wanted) { return integer_fits(wanted, extent.number()); };
   return &shape == &stand_in.node.shape() || std::ranges::equal(shape, stand_in.node.shape(), fits);
 }
 
@@ -188,11 +189,11 @@ bool Replay::fits(const CellLock& /*lock*/, Arguments arguments) const {
     const Node& stand_in = variable.stand_in.node;
     if (!stand_in) continue;
     if (!variable.cell && arguments[i].tensor == nullptr) {
-      if (stand_in.dtype() != DType::Index || !integer_fits(variable, stand_in, arguments[i].integer)) return false;
+      if (stand_in.dtype() != DType::Index || !integer_fits(stand_in, arguments[i].integer)) return false;
       continue;
     }
     const Cell& cell = cell_of(i, arguments);
-    if (cell.capture != 0 || !tensor_fits(variable, cell.contents)) return false;
+    if (cell.capture != 0 || !tensor_fits(variable.stand_in, cell.contents)) return false;
   }
   return true;
 }
@@ -240,7 +241,6 @@ void Replay::check(Call& call) const {
     if (!source.first && earlier != call.sizes[i]) {
       fail<ValueError>("{}: {} is both {} and {}", name_, symbol.name, earlier, call.sizes[i]);
     }
-    if (source.symbol.dtype() == DType::Index) check_bounds(name_, symbol, call.sizes[i]);
   }
   scalars_.run(call.registers);
   for (std::size_t i = 0; i < assumptions_.size(); ++i) {

@@ -7,10 +7,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pellucid as pel
 import torch
 import torch.nn.functional as F
-
-import pellucid as pel
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = (np.float32, np.float64, np.float16, bfloat16)
@@ -28,6 +27,7 @@ class Case:
     absolute: float = 0
     # If given, the reference sees floats as float64, and its result is rounded to this type.
     dtype: Any = None
+    reads_a_mask: bool = False
 
 
 def normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
@@ -38,18 +38,18 @@ def integers(*shape: int, low: int = -9, high: int = 10, dtype: Any = np.int32) 
     return np.random.default_rng([2, *shape]).integers(low, high, shape).astype(dtype)
 
 
-def same(source: str, *inputs: np.ndarray, **tolerance: Any) -> Case:
+def same(source: str, *inputs: np.ndarray, **options: Any) -> Case:
     """An expression over `xp` and the inputs x, y and z that means the same with NumPy."""
-    return versus(source, source, *inputs, **tolerance)
+    return versus(source, source, *inputs, **options)
 
 
-def versus(ours: str, reference: str, *inputs: np.ndarray, **tolerance: Any) -> Case:
+def versus(ours: str, reference: str, *inputs: np.ndarray, **options: Any) -> Case:
     def function(source: str, xp: Any) -> Callable[..., Any]:
         names = {"xp": xp, "np": np, "nn": pel.nn, "F": F, "torch": torch, "t": torch.as_tensor, "put": put, "inf": inf}
         return lambda *values: eval(source, names | dict(zip("xyzw", values, strict=False)))
 
     types = " ".join(f"{x.dtype.name}{list(x.shape)}" for x in inputs)
-    return Case(f"{ours} of {types}", function(ours, pel), function(reference, np), inputs, **tolerance)
+    return Case(f"{ours} of {types}", function(ours, pel), function(reference, np), inputs, **options)
 
 
 def put(x: Any, index: Any, value: Any) -> Any:
@@ -234,14 +234,14 @@ INDICES = each("""
 def reading() -> Iterator[Case]:
     x = normal(3, 3, 4)
     for index in INDICES:
-        yield same(f"x[{index}]", x, np.array([2, 0, -2]), x > 0.2)
+        yield same(f"x[{index}]", x, np.array([2, 0, -2]), x > 0.2, reads_a_mask="z" in index)
 
 
 def writing() -> Iterator[Case]:
     x = normal(3, 3, 4)
     for index in INDICES:
         for value in ("7", f"-x[{index}]"):
-            yield same(f"put(x, np.s_[{index}], {value})", x, np.array([2, 0, -2]), x > 0.2)
+            yield same(f"put(x, np.s_[{index}], {value})", x, np.array([2, 0, -2]), x > 0.2, reads_a_mask="z" in index)
     yield same("put(x, y, z)", normal(4), np.array([1, 3, 1, 1]), normal(4) + 1)
     yield same("put(x, np.s_[:, 1], y)", x, integers(1, 1, 4))
     yield same("put(x, x[..., 0] > 0, y)", x, normal(4))

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pytest
-
 import pellucid as pel
+import pytest
 from pellucid import nn
 
 inf, nan = np.inf, np.nan

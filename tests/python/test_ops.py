@@ -3,10 +3,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pellucid as pel
 import pytest
 from op_cases import FLOATS, GROUPS, Case
-
-import pellucid as pel
 
 
 def listed(results: Any) -> list[Any]:
@@ -35,18 +34,38 @@ def assert_matches(case: Case, results: list[pel.Tensor]) -> None:
         np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), relative, absolute)
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_ops_agree_with_numpy_and_pytorch(group: str, device: str) -> None:
-    cases = list(GROUPS[group]())
-    results = [listed(case.ours(*(pel.asarray(x, device=device) for x in case.inputs))) for case in cases]
+def assert_all_match(cases: list[Case], results: list[Any]) -> None:
     pel.eval(results)
     failures = []
     for case, result in zip(cases, results, strict=True):
         try:
-            assert_matches(case, result)
+            assert_matches(case, listed(result))
         except AssertionError as error:
             failures.append(f"{case.name}: {error}")
     assert not failures, "\n\n".join(failures)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_ops_agree_with_numpy_and_pytorch(group: str, device: str) -> None:
+    cases = list(GROUPS[group]())
+    assert_all_match(cases, [case.ours(*(pel.asarray(x, device=device) for x in case.inputs)) for case in cases])
+
+
+@pytest.mark.parametrize("group", ["reading", "writing", *(name for name in GROUPS if name.endswith("-float32"))])
+def test_ops_agree_when_every_extent_is_dynamic(group: str, device: str) -> None:
+    # What a mask selects has a shape that depends on data, which a jitted function cannot have.
+    cases = [case for case in GROUPS[group]() if not case.reads_a_mask]
+    inputs = [x for case in cases for x in case.inputs]
+    dynamic = {
+        i: {axis: pel.Dim(f"n{extent}", max=64) for axis, extent in enumerate(x.shape) if extent != 1}
+        for i, x in enumerate(inputs)
+    }
+
+    def run_all(*tensors: pel.Tensor) -> list[Any]:
+        remaining = iter(tensors)
+        return [case.ours(*(next(remaining) for _ in case.inputs)) for case in cases]
+
+    assert_all_match(cases, pel.jit(run_all, dynamic=dynamic)(*(pel.asarray(x, device=device) for x in inputs)))
 
 
 def test_zeros_keep_their_sign(device: str) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pellucid as pel
 import pytest
 import torch
-
-import pellucid as pel
 from pellucid import nn
 
 

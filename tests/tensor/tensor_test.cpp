@@ -112,6 +112,17 @@ TEST(Evaluation, ALoopOverPositionsAndRatesStopsCompiling) {
   for (int i = 4; i <= 36; ++i) EXPECT_EQ(step(i), (4 * i + 6) * (0.5 + i));
 }
 
+TEST(Evaluation, ALoopOfWritesStopsCompiling) {
+  Tensor x = zeros({100}, {.device = "interp"});
+  for (int i = 0; i < 50; ++i) x.set({i}, i);
+  {
+    const ForbidCompilation forbidden;
+    for (int i = 50; i < 100; ++i) x.set({i}, i);
+    EXPECT_LT(graph_size(x), 100U);
+  }
+  EXPECT_EQ(values(x), values(arange(100, {.device = "interp"})));
+}
+
 TEST(Evaluation, AFailedOneLosesNothing) {
   Tensor x = of({1, 2, 3, 4, 5, 6, 7});
   x.set({Slice{2, 7, 4}}, 0);

@@ -50,7 +50,8 @@ using Shape = std::vector<Size>;
 std::string to_string(const Size& size);
 std::string to_string(const Shape& shape);
 
-/// Names a size that may change from call to call of a jitted function. Sizes with one name must be equal.
+/// Names a size that may change from call to call of a jitted function. Sizes with one name must be equal. One capture
+/// serves every value, except that an empty axis has its own.
 struct Dim {
   std::string name;
   std::int64_t min = 0;
