@@ -93,7 +93,15 @@ def test_arguments_and_results_nest() -> None:
 def test_a_dynamic_axis_is_never_specialised(device: str) -> None:
     def features(xp: Any, x: Any) -> Any:
         steps = x[:, 1:] - x[:, :-1] + x[:, -1:] * x[:1, :1]
-        return xp.concat([xp.mean(x, axis=1), x[:, -1], xp.reshape(steps, (-1,)), xp.arange(x.shape[1], dtype=x.dtype)])
+        return xp.concat(
+            [
+                xp.mean(x, axis=1),
+                xp.sort(x)[:, 0],
+                x[:, -1],
+                xp.reshape(steps, (-1,)),
+                xp.arange(x.shape[1], dtype=x.dtype),
+            ]
+        )
 
     f = Counted(lambda x: features(pel, x), dynamic={0: {0: Dim("batch", max=4), 1: Dim("seq", max=40)}})
     for shape in ((2, 5), (1, 1), (4, 40), (3, 17)):

@@ -51,7 +51,9 @@ def test_ops_agree_with_numpy_and_pytorch(group: str, device: str) -> None:
     assert_all_match(cases, [case.ours(*(pel.asarray(x, device=device) for x in case.inputs)) for case in cases])
 
 
-@pytest.mark.parametrize("group", ["reading", "writing", *(name for name in GROUPS if name.endswith("-float32"))])
+@pytest.mark.parametrize(
+    "group", ["reading", "writing", "reductions-float32", "products-float32", "layers-float32", "attention-float32"]
+)
 def test_ops_agree_when_every_extent_is_dynamic(group: str, device: str) -> None:
     # What a mask selects has a shape that depends on data, which a jitted function cannot have.
     cases = [case for case in GROUPS[group]() if not case.reads_a_mask]
