@@ -69,16 +69,8 @@ Polynomial Algebra::quotient(Polynomial x, Polynomial divisor, Bounds bounds) {
   quotients_[self] = {x, divisor};
   unknowns_[number].facts = {x - divisor * self, divisor * self + divisor - 1 - x};
   // Bounds alone miss that a block's number is below a multiple of the same symbolic divisor.
-  for (std::int64_t low = std::max<std::int64_t>(bounds.min, 0); !divisor.constant() && low < bounds.max;) {
-    const std::int64_t guess =
-        bounds.max == unknowns_[number].bounds.max ? bounds.max - 1 : low + (bounds.max - low) / 2;
-    if (proves(unknowns_, {}, {Polynomial(guess) - self})) {
-      bounds.max = guess;
-    } else {
-      low = guess + 1;
-    }
-  }
-  unknowns_[number].bounds = bounds;
+  unknowns_[number].has_symbolic_divisor = !divisor.constant();
+  if (!divisor.constant()) unknowns_[number].bounds.max = proved_maximum(unknowns_, number);
   return self;
 }
 

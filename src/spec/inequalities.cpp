@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "spec/points.h"
+
 namespace pellucid::ir {
 namespace {
 
@@ -10,6 +12,7 @@ constexpr int kFuel = 1000;
 constexpr int kMostFactsInAProof = 4;
 constexpr std::size_t kMostConsequences = 48;
 constexpr int kNarrowingRounds = 8;
+constexpr int kFuelOfAFirstTry = 40;
 constexpr int kDeepest = 48;
 
 Wide gcd(Wide a, Wide b) {
@@ -20,7 +23,7 @@ Wide gcd(Wide a, Wide b) {
 /// A search whose depth is bounded by kDeepest, whatever the size of the program.
 class Search {
  public:
-  explicit Search(const std::vector<Unknown>& unknowns) : unknowns_(unknowns) {
+  explicit Search(const std::vector<Unknown>& unknowns) : unknowns_(unknowns), relevant_(unknowns.size()) {
     for (const Unknown& unknown : unknowns) bounds_.push_back(unknown.bounds);
   }
 
@@ -44,6 +47,22 @@ class Search {
 
   [[nodiscard]] bool is_plain(const Polynomial& goal) const { return contradicts_ || minimum(goal) >= Wide{0}; }
 
+  /// Lowers the greatest value of an unknown as far as that can be proved, and returns it.
+  std::int64_t lower_maximum(int x) {
+    Bounds& bounds = bounds_[x];
+    const auto is_at_most = [&](std::int64_t most) { return attempt(Polynomial(most) - Polynomial::unknown(x)); };
+    if (bounds.max <= 0 || !is_at_most(bounds.max - 1)) return bounds.max;
+    for (std::int64_t low = std::max<std::int64_t>(bounds.min, 0); low < bounds.max;) {
+      const std::int64_t guess = low + (bounds.max - low) / 2;
+      if (is_at_most(guess)) {
+        bounds.max = guess;
+      } else {
+        low = guess + 1;
+      }
+    }
+    return bounds.max;
+  }
+
   /// Whether the facts cannot all hold.
   bool refute() {
     return std::ranges::any_of(given_, [&](const Polynomial& fact) { return is_false(fact); }) ||
@@ -53,6 +72,11 @@ class Search {
   /// Short proofs are tried first, so that a wrong turn does not use up the fuel.
   bool attempt(const Polynomial& goal) {
     if (is_plain(goal)) return true;
+    thorough_ = false;
+    spare_facts_ = kMostFactsInAProof;
+    fuel_ = kFuelOfAFirstTry;
+    if (prove(goal, 0)) return true;
+    if (points_.empty()) points_ = sample_points(unknowns_, relevant_, given_);
     for (const bool thorough : {false, true}) {
       for (int facts = 1; facts <= std::clamp<int>(std::ssize(given_), 1, kMostFactsInAProof); ++facts) {
         thorough_ = thorough;
@@ -67,28 +91,39 @@ class Search {
  private:
   [[nodiscard]] bool is_false(const Polynomial& fact) const { return minimum(fact, -1) >= Wide{1}; }
 
+  /// A counterexample ends a wrong turn at once.
+  [[nodiscard]] bool fails_at_a_point(const Polynomial& goal) const {
+    return std::ranges::any_of(points_, [&](const Point& point) {
+      const auto holds = [&](const Polynomial& fact) { return value_at(fact, point) >= Wide{0}; };
+      return value_at(goal, point).value_or(0) < 0 && std::ranges::all_of(given_, holds);
+    });
+  }
+
   void learn(const Polynomial& loose) {
     const Polynomial fact = loose.tightened();
     const bool known = minimum(fact) >= Wide{0} || std::ranges::find(given_, fact) != given_.end();
     if (!known && !fact.overflowed()) given_.push_back(fact);
   }
 
-  /// The facts that define the unknowns of `polynomials`, and the unknowns of those.
-  [[nodiscard]] Facts definitions_under(Facts polynomials) const {
+  /// The facts that define the unknowns of `polynomials`, and the unknowns of those. Marks them all as relevant.
+  Facts definitions_under(Facts polynomials) {
     Facts found;
-    std::vector<bool> seen(unknowns_.size());
     while (!polynomials.empty()) {
       const Polynomial next = std::move(polynomials.back());
       polynomials.pop_back();
       for (const auto& term : next.terms()) {
         for (const int x : term.first) {
-          if (seen[x]) continue;
-          seen[x] = true;
+          if (relevant_[x]) continue;
+          relevant_[x] = true;
           const Unknown& unknown = unknowns_[x];
           Facts facts = unknown.facts;
           if (unknown.cases.size() == 1 && unknown.provisos.empty()) {
             facts.push_back(unknown.cases[0].value - Polynomial::unknown(x));
             facts.push_back(facts.back() * -1);
+          }
+          for (const Unknown::Case& one : unknown.cases) {
+            polynomials.push_back(one.value);
+            polynomials.insert(polynomials.end(), one.facts.begin(), one.facts.end());
           }
           found.insert(found.end(), facts.begin(), facts.end());
           polynomials.insert(polynomials.end(), facts.begin(), facts.end());
@@ -139,7 +174,7 @@ class Search {
     if (loose.overflowed() || depth > kDeepest || --fuel_ < 0) return false;
     const Polynomial goal = loose.tightened();
     if (const std::optional<Wide> least = minimum(goal); least && *least >= 0) return true;
-    if (goal.constant() || is_false(goal)) return false;
+    if (goal.constant() || is_false(goal) || fails_at_a_point(goal)) return false;
     const int x = latest_unknown(goal);
     const Unknown& unknown = unknowns_[x];
     const Polynomial factor = goal.split(x).first;
@@ -176,6 +211,8 @@ class Search {
   bool by_digits(const Polynomial& goal, int stride, int depth) {
     if (bounds_[stride].min < 0) return false;
     const auto [high, low] = goal.split(stride);
+    const std::optional<Wide> steps = minimum(high);
+    if (steps >= Wide{1}) return prove(low + Polynomial::unknown(stride) * *steps, depth + 1);
     return (prove(low, depth + 1) && prove(high, depth + 1)) ||
            (prove(low + Polynomial::unknown(stride), depth + 1) && prove(high - 1, depth + 1));
   }
@@ -247,6 +284,8 @@ class Search {
   }
 
   const std::vector<Unknown>& unknowns_;
+  std::vector<bool> relevant_;
+  std::vector<Point> points_;
   std::vector<Bounds> bounds_;
   bool contradicts_ = false;
   Facts given_;
@@ -340,10 +379,20 @@ bool is_plainly_true(const std::vector<Unknown>& unknowns, const Polynomial& goa
   return Search(unknowns).is_plain(goal);
 }
 
+std::int64_t proved_maximum(const std::vector<Unknown>& unknowns, int unknown) {
+  Search search(unknowns);
+  search.assume({}, {Polynomial::unknown(unknown)});
+  return search.lower_maximum(unknown);
+}
+
 bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Facts& goals) {
   Search search(unknowns);
   if (std::ranges::all_of(goals, [&](const Polynomial& goal) { return search.is_plain(goal); })) return true;
   search.assume(given, goals);
+  // Eliminating a quotient through a symbolic divisor would lose that it is whole.
+  for (int x = 0; x < std::ssize(unknowns); ++x) {
+    if (unknowns[x].has_symbolic_divisor && goals.back().has(x) && !given.empty()) search.lower_maximum(x);
+  }
   return std::ranges::all_of(goals, [&](const Polynomial& goal) { return search.attempt(goal); }) || search.refute();
 }
 

@@ -63,10 +63,14 @@ struct Unknown {
   Facts facts;
   std::vector<Case> cases;
   Facts provisos;  ///< What must be proved before the cases may be used.
+  bool has_symbolic_divisor = false;
 };
 
 /// Whether the bounds of its unknowns alone show that `goal` is never negative.
 bool is_plainly_true(const std::vector<Unknown>& unknowns, const Polynomial& goal);
+
+/// The least number that the unknown is proved not to exceed.
+std::int64_t proved_maximum(const std::vector<Unknown>& unknowns, int unknown);
 
 /// Whether no goal is ever negative where `given` holds. False means that it is not known.
 bool proves(const std::vector<Unknown>& unknowns, const Facts& given, const Facts& goals);
