@@ -59,6 +59,8 @@ std::array<double, 2> ends_of(DType dtype, const Value& value) {
 double on_reals(const Operation& operation, std::span<const Scalar> x) {
   switch (operation.op) {
     case Op::Narrow: return x[0].real();
+    case Op::Bitcast:
+      return as_real(operation.result, ir::compute(Op::Bitcast, operation.result, operation.operand, x));
     case Op::Cast:
       if (!is_float(operation.operand) && is_integer(operation.result)) return x[0].real();
       return as_real(operation.result, ir::compute(Op::Cast, operation.result, DType::Float64, x));
@@ -106,8 +108,11 @@ double spread(const Operation& operation, std::span<const Value> sources, double
     case Op::FloorDiv:
     case Op::Mod:
     case Op::Shl:
-    case Op::Shr:
-    case Op::Bitcast: return kUnknown;
+    case Op::Shr: return kUnknown;
+    case Op::Bitcast:
+      // On one side of zero, the bits of floats are in order.
+      if (!is_float(operation.operand) || is_float(operation.result) || holds_zero(0)) return kUnknown;
+      break;
     default: break;
   }
   const ir::Bounds limits = ir::bounds_of(operation.result);
@@ -182,7 +187,12 @@ Value compute_bounded(const Operation& operation, std::span<const Value> sources
     wide.result = DType::Float64;
   }
   Value value = compute_strict(wide, sources);
-  if (!is_certain(sources)) value.radius = spread(operation, sources, as_real(operation.result, value.scalar));
+  if (!is_certain(sources)) {
+    const double centre = as_real(operation.result, value.scalar);
+    // Past 2^53 a float64 cannot tell neighbouring integers apart.
+    const bool too_long = !is_float(operation.result) && operation.op != Op::Where && std::fabs(centre) >= 0x1p53;
+    value.radius = too_long ? kUnknown : spread(operation, sources, centre);
+  }
   return is_float(operation.result) ? with_own_error(operation, value) : value;
 }
 

@@ -128,6 +128,13 @@ TEST(BoundedOracle, AnUncertainComparisonAdmitsEitherBranch) {
   EXPECT_LT(pole.radii[1], 1e-5);
 }
 
+TEST(BoundedOracle, TheSignBitOfAValueAwayFromZeroIsCertain) {
+  const Data signs =
+      evaluate("%s = sin float32 (%x)\n%b = bitcast int32 (%s)\nlt bool (%b, 0:int32)", {0, 0}, Mode::Bounded);
+  EXPECT_EQ(signs.reals(), (Reals{0, 0, 0, 1, 1, 1}));
+  EXPECT_EQ(signs.radii, Reals(6, 0));
+}
+
 TEST(BoundedOracle, AMaskOfMinusInfinityIsCertain) {
   const Data result = evaluate("%s = sin float32 (%x)\nadd float32 (%s, -inf:float32)", {0, 0}, Mode::Bounded);
   EXPECT_EQ(result.reals(), Reals(6, -HUGE_VAL));
