@@ -30,6 +30,9 @@ Node reduce(Op op, const Node& x, const Ints& axes) {
   return {Op::Reduce, x.type(), {x, tuple(shape)}, ReduceInfo{op, axes}};
 }
 
+/// What a share of an axis is a multiple of: whole vectors, along the axis that they run along.
+int granule(const Node& x, std::int64_t axis) { return axis + 1 == x.rank() ? 64 : 1; }
+
 Nodes ranges_over(const Nodes& shape) {
   Nodes ranges;
   for (const Node& extent : shape) ranges.push_back(range(static_cast<int>(ranges.size()), extent));
@@ -92,19 +95,20 @@ class Preparer {
     const Node& x = node[0];
     const std::int64_t results = std::max<std::int64_t>(typical(product(node.shape())), 1);
     const std::int64_t length = typical(product(x.shape())) / results;
-    const std::int64_t axis =
-        *std::ranges::max_element(axes, {}, [&](std::int64_t at) { return typical(x.shape()[at]); });
-    const std::int64_t wanted = std::int64_t{8} * target_.processors;
+    const std::int64_t wanted = std::int64_t{16} * target_.processors;
+    // The outermost axis that is long enough, so that each share is one stretch of memory.
+    const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
+    const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
     // Results that lie side by side in memory are computed a vector at a time.
     const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target_.vector_bytes;
     const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
-    const std::int64_t extent = typical(x.shape()[axis]);
+
     std::int64_t parts =
-        std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, extent / 64});
+        std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
     if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
     parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
 
-    const Node share = simplify(ceil_div(x.shape()[axis], parts * 64) * 64);
+    const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
     Nodes shape = x.shape();
     shape[axis] = share;
     shape.insert(shape.begin() + axis, index(parts));

@@ -22,13 +22,27 @@ bool at_most(const Node& a, const Node& b, std::int64_t margin = 0) {
   return never_negative(std::move(gap));
 }
 
+/// Whether a divisor of `x` is positive wherever `x` has a value. A size that may be 0 is, if a range of `x` runs over
+/// it.
+bool is_positive(const Node& divisor, const Node& x) {
+  if (divisor.min() != 0 || x.ranges() == 0) return divisor.min() > 0;
+  const Nodes ranges = toposort(x, [](const Node& node) { return is_arithmetic(node.op()); });
+  return std::ranges::all_of(factors_of(divisor), [&](const Node& factor) {
+    const auto runs_over = [&](const Node& range) { return range.is(Op::Range) && exact_quotient(range[0], factor); };
+    return factor.min() > 0 || (factor.min() == 0 && std::ranges::any_of(ranges, runs_over));
+  });
+}
+
+/// Whether a node is a FloorDiv or a Mod by a positive divisor.
+bool is_proper(const Node& node, Op op) { return node.is(op) && is_positive(node[1], node[0]); }
+
 /// An expression that a factor never exceeds, where that says more than its numeric bound.
 Node symbolic_ceiling(const Node& factor) {
   Node extent;
   if (factor.is(Op::Range) || factor.is(Op::Launch)) extent = factor[0];
-  if (factor.is(Op::Mod) && factor[1].min() > 0) extent = factor[1];
+  if (is_proper(factor, Op::Mod)) extent = factor[1];
   if (extent) return extent.is(Op::Const) ? Node() : extent - 1;
-  if (!factor.is(Op::FloorDiv) || factor[1].min() <= 0) return {};
+  if (!is_proper(factor, Op::FloorDiv)) return {};
   const Node inner = symbolic_ceiling(factor[0]);
   const Node whole = inner ? exact_quotient(inner + 1, factor[1]) : Node();
   return whole ? whole - 1 : Node();
@@ -91,6 +105,18 @@ std::optional<Digits> split_digits(const Linear& sum, std::int64_t modulus) {
   return std::nullopt;
 }
 
+/// Reduces each factor modulo `modulus` if the sum then stays below it. A sliding window is such a sum: it is read
+/// from rows that are a little longer than the axis which they repeat.
+void take_whole_turns(Linear& quotient, Linear& rest, std::int64_t modulus) {
+  Linear turns;
+  for (const auto& [atom, factor] : rest.terms) turns.add({.terms = {{atom, floor_div(factor, modulus)}}});
+  Linear left = rest;
+  left.add(turns, -modulus);
+  if (!left.node().bounds().within({0, modulus - 1})) return;
+  quotient.add(turns);
+  rest = std::move(left);
+}
+
 struct Parts {
   Node quotient;
   Node remainder;
@@ -101,6 +127,7 @@ Parts divide_parts(const Node& x, const Node& d) {
   auto [quotient, rest] = divide(Linear::of(x), Linear::of(d));
   const std::optional<std::int64_t> modulus = integer_of(d);
   if (modulus) {
+    take_whole_turns(quotient, rest, *modulus);
     const Bounds span = rest.node().bounds();
     const bool one_bucket = floor_div(span.min, *modulus) == floor_div(span.max, *modulus);
     const std::int64_t whole = floor_div(one_bucket ? span.min : rest.constant, *modulus);
@@ -125,16 +152,15 @@ bool recombine(Linear& sum) {
   for (const auto& [atom, factor] : sum.terms) {
     const Nodes factors = factors_of(atom);
     for (std::size_t i = 0; i < factors.size(); ++i) {
-      if (!factors[i].is(Op::Mod) || factors[i][1].min() <= 0) continue;
+      if (!is_proper(factors[i], Op::Mod)) continue;
       const Node& x = factors[i][0];
       const Node& d = factors[i][1];
-      const bool nested = x.is(Op::FloorDiv) && x[1].min() > 0;
+      const bool nested = is_proper(x, Op::FloorDiv);
       const Node quotient = nested ? x[0] / Linear::of(x[1] * d).node() : x / d;
       std::vector<Parts> candidates{{quotient, x}};
       for (const Linear::Term& other : sum.terms) {
         for (const Node& part : factors_of(other.atom)) {
-          if (part.is(Op::Mod) && part[0] == quotient && part[1].min() > 0)
-            candidates.push_back({part, x % (d * part[1])});
+          if (is_proper(part, Op::Mod) && part[0] == quotient) candidates.push_back({part, x % (d * part[1])});
         }
       }
       for (const auto& [upper, whole] : candidates) {
@@ -187,26 +213,25 @@ std::vector<Rule> index_rules() {
     return small(a) && small(b) ? cast(apply(root.op(), {a, b}), root.dtype()) : keep;
   };
   const std::vector<Op> liftable{Op::Add, Op::Sub, Op::Mul, Op::Lt, Op::Le};
+  const auto by = [=](const Match& m, const Pattern& divisor) { return is_positive(m[divisor], m[x]); };
   constexpr Fidelity kExact = Fidelity::Exact;
   return {
       {"normal-sum", Pattern({Op::Add, Op::Sub, Op::Mul}, {x, y}), kExact,
        [](const Match& m) { return normal_sum(m.root()); }},
       {"normal-negation", Pattern(Op::Neg, {x}), kExact, [](const Match& m) { return normal_sum(m.root()); }},
       {"div-of-div", x / y / z, kExact,
-       [=](const Match& m) { return m[y].min() > 0 && m[z].min() > 0 ? m[x] / (m[y] * m[z]) : keep; }},
+       [=](const Match& m) { return by(m, y) && by(m, z) ? m[x] / (m[y] * m[z]) : keep; }},
       {"mod-of-mod", x % y % z, kExact,
-       [=](const Match& m) {
-         return m[y].min() > 0 && m[z].min() > 0 && exact_quotient(m[y], m[z]) ? m[x] % m[z] : keep;
-       }},
+       [=](const Match& m) { return by(m, y) && by(m, z) && exact_quotient(m[y], m[z]) ? m[x] % m[z] : keep; }},
       {"div-of-mod", x % y / z, kExact,
        [=](const Match& m) {
-         const Node digits = m[y].min() > 0 && m[z].min() > 0 ? exact_quotient(m[y], m[z]) : Node();
+         const Node digits = by(m, y) && by(m, z) ? exact_quotient(m[y], m[z]) : Node();
          return digits ? m[x] / m[z] % digits : keep;
        }},
       {"div-by-parts", x / y, kExact,
-       [=](const Match& m) { return m[y].min() > 0 ? divide_parts(m[x], m[y]).quotient : keep; }},
+       [=](const Match& m) { return by(m, y) ? divide_parts(m[x], m[y]).quotient : keep; }},
       {"mod-by-parts", x % y, kExact,
-       [=](const Match& m) { return m[y].min() > 0 ? divide_parts(m[x], m[y]).remainder : keep; }},
+       [=](const Match& m) { return by(m, y) ? divide_parts(m[x], m[y]).remainder : keep; }},
       {"normal-less", Pattern(Op::Lt, {x, y}), kExact, [=](const Match& m) { return normal_comparison(m[x], m[y]); }},
       {"less-or-equal", Pattern(Op::Le, {x, y}), kExact, [=](const Match& m) { return lt(m[x], m[y] + 1); }},
       {"known-maximum", Pattern(Op::Max, {x, y}), kExact,

@@ -88,8 +88,7 @@ Tiled contract(Contraction product, const Target& target) {
   const auto reachable = [&](const Node& operand, const Node& side) {
     return find_view(operand, product.batch, side, product.k, target.copy_engine).has_value();
   };
-  if (row->scope == MatrixScope::Group &&
-      !(product.k[0].min() > 0 && reachable(product.a, product.m) && reachable(product.b, product.n))) {
+  if (row->scope == MatrixScope::Group && !(reachable(product.a, product.m) && reachable(product.b, product.n))) {
     decision.instead_of = row->name;
     decision.because = "the copy engine cannot reach an operand";
     decision.slow_path = true;

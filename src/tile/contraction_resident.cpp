@@ -114,7 +114,7 @@ class Emitter {
     builder_.share_out(units_, [&](const Node& unit) {
       locate(unit);
       if (!on_unit_) builder_.fill(accumulator, constant(row_.accumulator, 0));
-      builder_.loop(ceil_div(product_.k[0], plan_.depth), [&](const Node& step) {
+      builder_.loop(maximum(ceil_div(product_.k[0], plan_.depth), 1), [&](const Node& step) {
         const Node fill = builder_.capture([&] {
           stage(a_, row_start_, step * plan_.depth, 1);
           stage(b_, column_start_, step * plan_.depth, plan_.cluster);

@@ -98,9 +98,7 @@ std::optional<Decision> refuse_streaming(const AttentionShape& shape) {
 
 const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target) {
   const MatrixRow* row = resolve_matrix(target.matrix, shape.dtype, shape.dtype, widened(shape.dtype));
-  return row != nullptr && row->scope == MatrixScope::Group && shape.queries.max() > 1 && shape.keys.min() > 0
-             ? row
-             : nullptr;
+  return row != nullptr && row->scope == MatrixScope::Group && shape.queries.max() > 1 ? row : nullptr;
 }
 
 Node Attention::limit_at(const Places& places, const Node& query_number) const {

@@ -145,6 +145,14 @@ TEST(Hopper, UnalignedOperandsAreCopiedAndStillReachTheMatrixUnit) {
   EXPECT_TRUE(decided(result, "matrix", "wgmma"));
 }
 
+TEST(Hopper, ASizeThatMayBeZeroStillMergesWithItsNeighbours) {
+  const Node x = input(0, kBF16, {4, symbol("n", 0, 512), 64});
+  const Compiled result = compiled({ops::linear(x, input(1, kBF16, {128, 64}), {})}, "sm_90a");
+  ASSERT_EQ(result.kernels.size(), 1);
+  EXPECT_TRUE(result.kernels[0].program.name.starts_with("matmul_n_128_64")) << result.kernels[0].program.name;
+  EXPECT_TRUE(decided(result, "matrix", "wgmma"));
+}
+
 struct CudaCase {
   std::string name;
   std::function<Nodes()> graph;
@@ -177,7 +185,7 @@ std::vector<CudaCase> cuda_cases() {
        pipeline},
       {"Attention128", [=] { return attention(index(4096), 128, kBF16); }, pipeline},
       {"Attention64", [=] { return attention(index(4096), 64, kBF16); }, pipeline},
-      {"AttentionOfAnyLength", [=] { return attention(symbol("length", 1, 8192), 128, kBF16); }, pipeline},
+      {"AttentionOfAnyLength", [=] { return attention(symbol("length", 0, 8192), 128, kBF16); }, pipeline},
       {"Float32Attention", [=] { return attention(index(512), 64, kF32); }, {"fmaf"}},
       {"Float32Matmul",
        [] { return Nodes{ops::matmul(input(0, kF32, {4096, 4096}), input(1, kF32, {4096, 4096}))}; },

@@ -172,15 +172,17 @@ def test_attention_with_masks_that_hide_whole_rows(target, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_compilation_serves_every_length(target, dtype):
     def ours(x, w):
-        heads = pel.permute_dims(pel.reshape(pel.nn.linear(pel.nn.layer_norm(x), w), (1, -1, 2, 16)), (0, 2, 1, 3))
+        heads = pel.permute_dims(
+            pel.reshape(pel.nn.linear(pel.nn.layer_norm(x), w), (1, x.shape[0], 2, 16)), (0, 2, 1, 3)
+        )
         return pel.nn.attention(heads, heads, heads, causal=True), pel.nn.softmax(x.T, axis=1), x.T @ x
 
     def theirs(x, w):
-        heads = F.linear(F.layer_norm(x, (24,)), w).reshape(1, -1, 2, 16).permute(0, 2, 1, 3)
+        heads = F.linear(F.layer_norm(x, (24,)), w).reshape(1, len(x), 2, 16).permute(0, 2, 1, 3)
         return reference_attention(heads, heads, heads, causal=True), x.T.softmax(1), x.T @ x
 
-    jitted = pel.jit(ours, dynamic={0: {0: pel.Dim("n", min=1, max=300)}})
-    for length in (1, 17, 130):
+    jitted = pel.jit(ours, dynamic={0: {0: pel.Dim("n", max=300)}})
+    for length in (1, 0, 17, 130):
         x, w = draw(dtype, (length, 24), (32, 24))
         inputs = upload(x, target), upload(w / 8, target)
         if length == 1:

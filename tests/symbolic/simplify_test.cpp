@@ -54,6 +54,12 @@ TEST(Simplify, UndoesReshapes) {
   EXPECT_EQ(simplify((row * n + column) % n), column);
 }
 
+TEST(Simplify, FindsTheSlidingWindowInARepeatedAxis) {
+  const Node tap = range(0, index(3));
+  const Node output = range(1, index(13));
+  EXPECT_EQ(simplify((tap * (30 + 2) + output * 2) % 30), simplify(tap * 2 + output * 2));
+}
+
 TEST(Simplify, SeesThatAGateIsTheSameForAWholeVector) {
   const Node lane = range(0, index(8));
   const Node i = range(1, index(100));
