@@ -31,9 +31,10 @@ Node column_of(Nodes rows, int lane) {
   return rows[0];
 }
 
-/// Replaces each CheckIndex by plain arithmetic, and adds a store that reports it.
+/// Replaces each CheckIndex by plain arithmetic, and adds one store that reports them all.
 Node expand_checks(const Node& group) {
-  Nodes reports;
+  Node error_word;
+  Node failed = boolean(false);
   Nodes stores = transform(group, [&](const Node& node, Nodes sources) {
                    if (!node.is(Op::CheckIndex)) return node.with_sources(std::move(sources));
                    const Node& extent = sources[1];
@@ -42,11 +43,12 @@ Node expand_checks(const Node& group) {
                    const Node position =
                        is_signed(sources[0].dtype()) ? where(lt(given, 0), given + count, given) : given;
                    const Node valid = le(0, position) & lt(position, count);
-                   reports.push_back(store(sources[3], constant(DType::Int32, 1), sources[2] & logical_not(valid)));
+                   error_word = sources[3];
+                   failed = failed | (sources[2] & logical_not(valid));
                    // The clamp changes nothing, but lets bounds see what the select ensures.
                    return maximum(minimum(where(valid, cast(position, DType::Index), index(0)), extent - 1), 0);
                  }).sources();
-  stores.insert(stores.end(), reports.begin(), reports.end());
+  if (error_word) stores.push_back(store(error_word, constant(DType::Int32, 1), failed));
   return statement(Op::Group, stores);
 }
 

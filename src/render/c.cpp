@@ -10,10 +10,12 @@ using namespace ir;
 
 int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
 
-DType integer_like(DType dtype, bool is_signed) {
-  const int step = std::countr_zero<unsigned>(size_of(dtype));
+DType integer_of_size(int bytes, bool is_signed) {
+  const int step = std::countr_zero<unsigned>(bytes);
   return static_cast<DType>(static_cast<int>(is_signed ? DType::Int8 : DType::UInt8) + step);
 }
+
+DType integer_like(DType dtype, bool is_signed) { return integer_of_size(size_of(dtype), is_signed); }
 
 /// C with the vector extensions of GCC and Clang. A vector of bools has a 32-bit lane of zeros or of ones for each.
 /// Builtins stand in for immintrin.h, which takes longer to parse than most kernels take to compile.
@@ -200,7 +202,15 @@ class CPrinter final : public Printer {
     if (from == DType::UInt16 && node.dtype() == DType::UInt32 && node.lanes() >= 8) return zero_extended(node);
     if (node.dtype() == DType::Bool) return converted(name(node[0]) + " != 0", node.type());
     if (is_float(from) && !is_float(node.dtype())) return "";
-    return converted((from == DType::Bool ? "-" : "") + name(node[0]), node.type());
+    if (from == DType::Bool) return converted("-" + name(node[0]), node.type());
+    // GCC converts lane by lane unless each step at most doubles or halves an integer.
+    std::string value = name(node[0]);
+    const int goal = size_of(node.dtype());
+    for (int size = size_of(from); is_integer(from) && size != goal && !(is_float(node.dtype()) && size > goal);) {
+      size = size < goal ? 2 * size : size / 2;
+      value = converted(value, {integer_of_size(size, is_signed(from) || size > size_of(from)), node.lanes()});
+    }
+    return converted(value, node.type());
   }
 
   /// The expression for a whole vector, or nothing if the extensions have none with the op's meaning.

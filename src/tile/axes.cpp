@@ -84,6 +84,9 @@ double contiguous_bytes(const Node& expression, const Node& range) {
 
 int vector_width(const Node& expression, const Node& range, const Target& target) {
   if (target.vector_arithmetic) {
+    // Lanes are gathered one by one, so a kernel that mostly gathers would only be that many times as long.
+    const auto gathers = [&](const Node& node) { return node.is(Op::CheckIndex) && depends_on(node[0], range); };
+    if (std::ranges::count_if(toposort(expression), gathers) > 2) return 1;
     const bool doubles =
         std::ranges::any_of(toposort(expression), [](const Node& node) { return node.dtype() == DType::Float64; });
     return target.vector_bytes / (doubles ? 8 : 4);
