@@ -80,7 +80,7 @@ Node progression(std::string_view op, double start, double step, std::int64_t co
 /// The view of a flat buffer with those strides. It is a permutation if they are dense in some order.
 Node strided(const Node& flat, const Nodes& shape, const Ints& strides, std::int64_t first) {
   Ints order = ops::normal_axes("from_buffer", {}, static_cast<int>(shape.size()));
-  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t axis) { return strides[axis]; });
+  std::ranges::sort(order, std::greater(), [&](std::int64_t axis) { return strides[axis]; });
   Nodes stored;
   std::int64_t count = 1;
   bool dense = true;

@@ -111,7 +111,7 @@ def test_a_dynamic_axis_is_never_specialised(device: str) -> None:
     assert f(ramp(0, 2, device=device)).tolist() == [0, 1]
     with pytest.raises(pel.ValueError, match=r"seq is 41, outside its bounds \[0, 40\]"):
         f(ramp(1, 41, device=device))
-    with pytest.raises(pel.IndexError, match="index -1 is out of range"):
+    with pytest.raises(pel.IndexError, match="out of range for an axis of extent 0"):
         f(ramp(1, 0, device=device))
 
 
