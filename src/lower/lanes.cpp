@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "lower/runs.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/linear.h"
 #include "symbolic/coordinates.h"
@@ -63,6 +64,10 @@ class Vectorizer {
     if (is_constant(gate, 0)) return;
     if (in_registers(access[0])) {
       store_registers(access, stores);
+      return;
+    }
+    if (const std::vector<Run> runs = runs_of(access); !runs.empty()) {
+      for (const Run& run : runs) lower_store(store(run.address, access[1], run.gate), stores);
       return;
     }
     const int piece = varies(access) ? piece_width(access) : 1;
@@ -146,12 +151,24 @@ class Vectorizer {
     return static_cast<int>(std::gcd(std::int64_t{widest}, known_divisor(at_lane(offset, 0))));
   }
 
+  [[nodiscard]] std::vector<Run> runs_of(const Node& access) const {
+    const bool scattered = context_.target.vector_arithmetic && varies(access[0]) && piece_width(access) == 1;
+    return scattered ? contiguous_runs(access, lane_, context_.simplify) : std::vector<Run>();
+  }
+
   Node address_at(const Node& address, int first) {
     const Node real = context_.simplify(context_.storage.swizzle(at_lane(address, first)));
     return real.with_sources({real[0], value(real[1])});
   }
 
   Node load_memory(const Node& access) {
+    if (const std::vector<Run> runs = runs_of(access); !runs.empty()) {
+      Node merged = access.size() > 1 ? access[1] : constant(access.dtype(), 0);
+      for (const Run& run : runs) {
+        if (!is_constant(run.gate, 0)) merged = access.with_sources({run.address, merged, run.gate});
+      }
+      return value(merged);
+    }
     const bool varying = varies(access);
     const int piece = varying ? piece_width(access) : 1;
     Nodes lanes;

@@ -130,10 +130,8 @@ Plan plan_for_cores(const Rows& rows) {
     plan.row_slots = power_of_two(divide_up(height, plan.vector), 1, rows.stores_columns ? 2 : 8);
   } else if (rows.form == Form::AlongColumns) {
     plan.vector = width == 1 ? 1 : plan.vector;
-    // Several rows at once share the vector that multiplies them, and keep several streams in flight.
-    const bool streams = !rows.stores_columns && height >= 16 && width >= 128;
-    if (streams) plan.row_slots = 4;
-    if (!rows.reductions.empty()) plan.column_slots = power_of_two(width / plan.vector / 2, 1, streams ? 2 : 4);
+    // One row at a time: the prefetcher follows one stream nearly twice as fast as four that lie side by side.
+    if (!rows.reductions.empty()) plan.column_slots = power_of_two(width / plan.vector / 2, 1, 4);
   }
   const Layout step = step_layout(plan);
   plan.columns =
@@ -191,8 +189,8 @@ class Emitter {
   Node build() {
     const auto [start, length] = Span(rows_.row[0], plan_.rows, builder_.block()[rows_.batch.size()]);
     const bool vectors_cross = plan_.form != Form::AlongColumns;
-    const Edge edge = target_.vector_arithmetic && !vectors_cross ? Edge::Clamped : Edge::Gated;
-    builder_.pieces(start, length, layout_.extent(0), edge, vectors_cross && peels(rows_.row),
+
+    builder_.pieces(start, length, layout_.extent(0), Edge::Gated, vectors_cross && peels(rows_.row),
                     [&](const Node& first, Edge reached) {
                       row_ = {rows_.row, first, reached};
                       results_.clear();
