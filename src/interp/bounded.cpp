@@ -14,6 +14,7 @@ using ir::Scalar;
 // taken as a product with the reciprocal.
 constexpr double kFunctionUlps = 8;
 constexpr double kQuotientUlps = 2;
+constexpr double kMostValuesToTry = 64;
 constexpr double kHalfAccuracy = 0x1p-10;
 
 struct Format {
@@ -73,6 +74,18 @@ double on_reals(const Operation& operation, std::span<const Scalar> x) {
   }
 }
 
+/// For an integer op that is not monotonic: tries each value of its first source, if the second is certain.
+double spread_by_trying(const Operation& operation, std::span<const Value> sources, double centre) {
+  if (sources[1].radius != 0 || sources[0].radius > kMostValuesToTry) return kUnknown;
+  const auto reach = static_cast<std::int64_t>(sources[0].radius);
+  double widest = 0;
+  for (std::int64_t x = sources[0].integer() - reach; x <= sources[0].integer() + reach; ++x) {
+    const Value pair[] = {{{wrap_to(operation.operand, x)}}, sources[1]};
+    widest = std::max(widest, distance(centre, as_real(operation.result, compute_strict(operation, pair).scalar)));
+  }
+  return widest;
+}
+
 /// How far the uncertainty of the sources can move the result from `centre`.
 double spread(const Operation& operation, std::span<const Value> sources, double centre) {
   if (operation.op == Op::Where) {
@@ -103,12 +116,12 @@ double spread(const Operation& operation, std::span<const Value> sources, double
     case Op::And:
     case Op::Or:
     case Op::Xor:
-      if (operation.result != DType::Bool) return kUnknown;
+      if (operation.result != DType::Bool) return spread_by_trying(operation, sources, centre);
       break;
     case Op::FloorDiv:
     case Op::Mod:
     case Op::Shl:
-    case Op::Shr: return kUnknown;
+    case Op::Shr: return is_float(operation.result) ? kUnknown : spread_by_trying(operation, sources, centre);
     case Op::Bitcast:
       // On one side of zero, the bits of floats are in order.
       if (!is_float(operation.operand) || is_float(operation.result) || holds_zero(0)) return kUnknown;

@@ -207,7 +207,7 @@ void Oracle::compare(const Claim& claim, const Values& values, const Buffer& act
     const double error = error_of(dtype, value, expected.at(i));
     const double bound = expected.radii[i];
     if (bound != 0) result.mode = "bounded";
-    if (bound != 0 && (!is_float(dtype) || !(2 * bound < std::max(typical, std::fabs(wanted))))) ++result.unchecked;
+    if (bound != 0 && !(2 * bound < std::max(typical, std::fabs(wanted)))) ++result.unchecked;
     if (share_of(error, bound) <= share_of(result.error, result.bound)) continue;
     result.error = error;
     result.bound = bound;

@@ -135,6 +135,14 @@ TEST(BoundedOracle, TheSignBitOfAValueAwayFromZeroIsCertain) {
   EXPECT_EQ(signs.radii, Reals(6, 0));
 }
 
+TEST(BoundedOracle, TheSortingKeyOfARoundedValueIsKnownToAStep) {
+  const Data key =
+      evaluate("%h = narrow bfloat16 (-1.003:float32)\n%b = bitcast int16 (%h)\nxor int16 (%b, 32767:int16)", {0, 0},
+               Mode::Bounded);
+  EXPECT_EQ(key.reals(), Reals{-16257});
+  EXPECT_EQ(key.radii, Reals{1});
+}
+
 TEST(BoundedOracle, AMaskOfMinusInfinityIsCertain) {
   const Data result = evaluate("%s = sin float32 (%x)\nadd float32 (%s, -inf:float32)", {0, 0}, Mode::Bounded);
   EXPECT_EQ(result.reals(), Reals(6, -HUGE_VAL));

@@ -23,7 +23,7 @@ def block(x: pel.Tensor, w: pel.Tensor) -> pel.Tensor:
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
 def test_a_transformer_block_verifies(device: str, dtype: str) -> None:
-    device = "interp:sm_90a" if device == "interp" else device
+    device = "interp:sm_90a" if device.lower() == "interp" else device
     x, w = normal(2, 40, 72, device=device, dtype=dtype), normal(72, 128, device=device, dtype=dtype)
     report = pel.verify(block, x, w)
     assert report.ok, report
