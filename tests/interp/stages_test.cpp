@@ -27,6 +27,8 @@ struct Case {
   Nodes outputs;
   std::vector<std::string> targets = target_names();
   std::vector<int> donated;
+  int processors = 0;  ///< Few of them give a small case the plan of a large one.
+  std::string plan;    ///< A part of the plan that the case is there for.
 };
 
 void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
@@ -101,9 +103,11 @@ TEST_P(Stages, AgreeWithTheTensorStage) {
   ir::NodeSet kernels;
   for (const std::string& name : test.targets) {
     SCOPED_TRACE(name);
-    const Target target = target_named(name);
+    Target target = target_named(name);
+    if (test.processors != 0) target.processors = test.processors;
     const auto check = [](std::string_view pass, const Node& root) { type_verify(ir::full_spec(), root, pass); };
     const Compiled compiled = compile(outputs, target, {.donated = test.donated, .after_pass = check});
+    EXPECT_NE(compiled.kernels.back().plan.find(test.plan), std::string::npos) << compiled.kernels.back().plan;
     check_static_facts(compiled);
     const bool new_kernels = kernels.insert(compiled.kernels.front().kernel).second;
     for (const Stage stage : {Stage::Kernel, Stage::Tile, Stage::Program}) {
@@ -162,6 +166,8 @@ std::vector<Case> contraction_cases() {
       {"matmul_transposed_left",
        {matmul(transposed(input(0, {40, 72}, kBf16)), input(1, {40, 80}, kBf16))},
        {"sm_90a"}},
+      {"matmul_in_clusters", {product(500, 328, 504, kBf16)}, {"sm_90a"}, {}, 2, "cluster=2"},
+      {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
       {"matmul_deep", {product(72, 392, 72, kBf16)}, {"sm_90a"}},
   };
 }
@@ -172,6 +178,7 @@ std::vector<Case> streaming_cases() {
                      input(2, {heads, keys, depth}, dtype), causal);
   };
   return {
+      {"attention_in_pairs", {attend(1, 270, 270, 64, kBf16, true)}, {"sm_90a"}, {}, 1, "band=2"},
       {"attention", {attend(2, 21, 37, 16, DType::Float32, false)}},
       {"causal_attention", {attend(1, kRows, kRows + kAt, 64, kBf16, true)}},
       {"decoding_attention", {attend(3, 1, kRows + kAt, 64, DType::Float32, false)}},
