@@ -3,11 +3,10 @@
 import tempfile
 from collections.abc import Iterator
 
+import pellucid as pel
 import torch
 import transformers
 from timing import OURS, Result, medians, repeat
-
-import pellucid as pel
 
 PROMPT_TOKENS = 8
 NEW_TOKENS = 64

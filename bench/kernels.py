@@ -6,12 +6,11 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import pellucid as pel
 import torch
 import torch.nn.functional as F
 from timing import OURS, Contender, Result, medians, repeat
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-import pellucid as pel
 
 Shape = tuple[int, ...]
 
@@ -157,8 +156,12 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
         contenders["torch.compile"] = peer(torch.compile(case.theirs, dynamic=False), sets)
     if not on_gpu and case.name == "matmul":
         contenders["NumPy"] = peer(lambda a, b: a @ b, [[x.numpy() for x in inputs] for inputs in sets])
-    method = {"rounds": 15, "sample": 0.003, "pause": 0.0} if on_gpu else {"rounds": 7, "sample": 0.1, "pause": 0.25}
-    seconds = {name: time / count for name, time in medians(contenders, **method).items()}  # type: ignore[arg-type]
+    times = (
+        medians(contenders, rounds=15, sample=0.003, pause=0)
+        if on_gpu
+        else medians(contenders, rounds=7, sample=0.1, pause=0.25)
+    )
+    seconds = {name: time / count for name, time in times.items()}
     return Result(case.name, "x".join(map(str, shape)), seconds, work / scale, unit, drawn)
 
 

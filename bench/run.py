@@ -29,10 +29,9 @@ def main() -> None:
 
     import decode
     import kernels
+    import pellucid as pel
     import torch
     from timing import HEADER
-
-    import pellucid as pel
 
     cases = {
         c.name: functools.partial(kernels.run, c, options.device, options.seed) for c in kernels.CASES[options.device]

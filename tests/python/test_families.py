@@ -1,11 +1,10 @@
 """Each schedule family against PyTorch in float64, at sizes on both sides of its tiles' edges, for every target."""
 
 import numpy as np
+import pellucid as pel
 import pytest
 import torch
 import torch.nn.functional as F
-
-import pellucid as pel
 
 TYPES = {
     "float32": (torch.float32, 2e-5),

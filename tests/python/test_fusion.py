@@ -7,9 +7,8 @@ import math
 import random
 
 import numpy as np
-import pytest
-
 import pellucid as pel
+import pytest
 
 EXTENTS = [1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 33, 40, 64, 70]
 MOST_ELEMENTS = 6000
