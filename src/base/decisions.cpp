@@ -1,7 +1,9 @@
 #include "pellucid/base/decisions.h"
 
+#include <array>
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 #include <utility>
 
 #include "base/fail.h"
@@ -18,9 +20,47 @@ std::atomic<unsigned> listeners{kLogUnread};
 
 thread_local DecisionCollector* collector = nullptr;
 
+/// A decision with its texts end to end, in memory that the next one at its place reuses.
+class Entry {
+ public:
+  void assign(const Decision& decision, std::uint64_t sequence) {
+    for (std::size_t i = 0; i < kTexts.size(); ++i) bounds_[i + 1] = bounds_[i] + (decision.*kTexts[i]).size();
+    if (texts_.size() < bounds_.back()) {
+      const auto wanted = std::exchange(bounds_, {});  // The entry stays valid if there is no memory.
+      texts_.resize(wanted.back());
+      bounds_ = wanted;
+    }
+    for (std::size_t i = 0; i < kTexts.size(); ++i) {
+      std::memcpy(&texts_[bounds_[i]], (decision.*kTexts[i]).data(), bounds_[i + 1] - bounds_[i]);
+    }
+    required_ = decision.required;
+    available_ = decision.available;
+    slow_path_ = decision.slow_path;
+    sequence_ = sequence;
+  }
+
+  [[nodiscard]] Decision get() const {
+    Decision decision{.required = required_, .available = available_, .slow_path = slow_path_, .sequence = sequence_};
+    for (std::size_t i = 0; i < kTexts.size(); ++i)
+      decision.*kTexts[i] = texts_.substr(bounds_[i], bounds_[i + 1] - bounds_[i]);
+    return decision;
+  }
+
+ private:
+  static constexpr std::array kTexts = {&Decision::site,       &Decision::op,      &Decision::chose,
+                                        &Decision::instead_of, &Decision::because, &Decision::kernel};
+
+  std::string texts_;
+  std::array<std::size_t, kTexts.size() + 1> bounds_{};
+  std::optional<std::int64_t> required_;
+  std::optional<std::int64_t> available_;
+  bool slow_path_ = false;
+  std::uint64_t sequence_ = 0;
+};
+
 struct Window {
   ForkSafeMutex mutex;
-  std::vector<Decision> entries;  // A ring once it is full. Assigning to an entry reuses its strings' memory.
+  std::vector<Entry> entries;  // A ring once it is full.
   std::size_t capacity = 0;
   std::size_t oldest = 0;
   std::uint64_t published = 0;
@@ -50,10 +90,9 @@ std::uint64_t append(const Decision& decision) {
   if (w.capacity == 0) return w.sequence;
   ++w.published;
   if (w.entries.size() < w.capacity) {
-    w.entries.emplace_back(decision).sequence = w.sequence;
+    w.entries.emplace_back().assign(decision, w.sequence);
   } else {
-    w.entries[w.oldest] = decision;
-    w.entries[w.oldest].sequence = w.sequence;
+    w.entries[w.oldest].assign(decision, w.sequence);
     if (++w.oldest == w.capacity) w.oldest = 0;
   }
   return w.sequence;
@@ -75,7 +114,7 @@ std::uint64_t append(const Decision& decision) {
 void open_window(std::size_t capacity) {
   Window& w = window();
   const std::lock_guard lock(w.mutex);
-  w.entries = std::vector<Decision>();
+  w.entries = std::vector<Entry>();
   w.capacity = capacity;
   w.oldest = 0;
   w.published = 0;
@@ -102,9 +141,9 @@ void stop_recording_decisions() { open_window(0); }
 std::vector<Decision> decisions() {
   Window& w = window();
   const std::lock_guard lock(w.mutex);
-  const auto oldest = w.entries.begin() + static_cast<std::ptrdiff_t>(w.oldest);
-  std::vector<Decision> result(oldest, w.entries.end());
-  result.insert(result.end(), w.entries.begin(), oldest);
+  std::vector<Decision> result;
+  for (std::size_t i = 0; i < w.entries.size(); ++i)
+    result.push_back(w.entries[(w.oldest + i) % w.entries.size()].get());
   return result;
 }
 

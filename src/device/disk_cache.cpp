@@ -48,7 +48,7 @@ std::vector<File> files_in(const std::string& folder) {
     if (!is_key(std::string_view(name).substr(0, kDigestLength))) continue;
     const std::string_view rest = std::string_view(name).substr(kDigestLength);
     File file{.path = folder + "/" + name, .partial = rest.starts_with(kPartialMark)};
-    struct stat status {};
+    struct stat status{};
     if ((!file.partial && rest != kEntrySuffix) || lstat(file.path.c_str(), &status) != 0) continue;
     file.used = status.st_mtim;
     file.bytes = static_cast<std::uint64_t>(status.st_size);
@@ -73,7 +73,7 @@ bool is_trusted(const struct stat& status) {
 
 DiskCache::DiskCache(std::string folder, std::uint64_t limit_bytes)
     : folder_(std::move(folder)), limit_bytes_(limit_bytes) {
-  struct stat status {};
+  struct stat status{};
   if (folder_.empty()) {
     problem_ = "there is no home folder, and PELLUCID_CACHE_DIR is not set";
   } else if (limit_bytes_ == 0) {
@@ -99,7 +99,7 @@ DiskCache DiskCache::standard() {
 std::optional<std::string> DiskCache::read(std::string_view key) const {
   if (!problem_.empty()) return std::nullopt;
   const posix::Descriptor file(open(path_of(folder_, key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status {};
+  struct stat status{};
   if (!file || fstat(file.get(), &status) != 0 || !is_trusted(status)) return std::nullopt;
   std::optional<std::string> bytes = posix::read_all(file);
   const std::size_t start = kHeader.size() + kDigestLength;
@@ -137,14 +137,15 @@ DiskCache::Usage DiskCache::usage() const {
 
 void DiskCache::shrink_to(std::uint64_t bytes) const {
   std::vector<File> files = files_in(folder_);
-  std::ranges::stable_sort(files, std::greater(),
-                           [](const File& file) { return std::tuple(file.used.tv_sec, file.used.tv_nsec); });
+  std::ranges::sort(files, std::greater(),
+                    [](const File& file) { return std::tie(file.used.tv_sec, file.used.tv_nsec, file.path); });
   const std::time_t now = std::time(nullptr);
   std::uint64_t total = 0;
   for (const File& file : files) {
     if (!file.partial) total += file.bytes;
     // A recent partial file may be one that another process is writing now.
-    if (file.partial ? now - file.used.tv_sec > kAbandonedSeconds : total > bytes || bytes == 0) unlink(file.path.c_str());
+    if (file.partial ? now - file.used.tv_sec > kAbandonedSeconds : total > bytes || bytes == 0)
+      unlink(file.path.c_str());
   }
 }
 

@@ -24,7 +24,9 @@ LruCache<std::string, ModulePtr>& memory_cache() {
 }
 
 // On disk, a kernel's entry holds the key of its batch's entry, and that holds the binary.
-std::string pack(const Binary& binary) { return fmt::format("{}\n{}{}", binary.report.size(), binary.report, binary.code); }
+std::string pack(const Binary& binary) {
+  return fmt::format("{}\n{}{}", binary.report.size(), binary.report, binary.code);
+}
 
 std::optional<Binary> unpack(std::string_view bytes) {
   std::size_t length = 0;
@@ -46,7 +48,8 @@ using Batch = std::vector<Wanted*>;
 
 /// Few enough batches to start the toolchain rarely, and one for each thread, with about as much source in each.
 std::vector<Batch> split(Batch all, std::size_t limit, std::size_t threads) {
-  std::ranges::stable_sort(all, std::greater(), [](const Wanted* each) { return each->source->size(); });
+  std::ranges::sort(all, std::greater(),
+                    [](const Wanted* each) { return std::pair(each->source->size(), std::string_view(each->key)); });
   std::vector<Batch> batches(std::max(std::min(all.size(), threads), (all.size() + limit - 1) / limit));
   std::vector<std::size_t> loads(batches.size());
   for (Wanted* each : all) {
@@ -151,7 +154,8 @@ std::vector<ModulePtr> modules_for(std::span<const AdmittedKernel> kernels, Devi
   if (!missing.empty()) loader.compile(missing);
 
   std::vector<ModulePtr> modules;
-  for (const std::string& key : keys) memory_cache().insert(device.name() + key, modules.emplace_back(wanted.at(key).module));
+  for (const std::string& key : keys)
+    memory_cache().insert(device.name() + key, modules.emplace_back(wanted.at(key).module));
   return modules;
 }
 

@@ -127,11 +127,12 @@ class Builder {
   }
 
   void add(const Decision& decision) {
-    if (described_.insert(describe(decision)).second) result_.decisions.push_back(decision);
+    if (described_.insert(describe(decision)).second)
+      (decision.slow_path ? result_.decisions : ordinary_).push_back(decision);
   }
 
   Explanation finish() {
-    std::ranges::stable_partition(result_.decisions, &Decision::slow_path);
+    result_.decisions.insert(result_.decisions.end(), ordinary_.begin(), ordinary_.end());
     result_.switches = configuration();
     return std::move(result_);
   }
@@ -169,6 +170,7 @@ class Builder {
 
   bool measure_peaks_;
   Explanation result_;
+  std::vector<Decision> ordinary_;  ///< They follow the slow paths.
   std::map<std::string, std::size_t> rows_;
   std::set<std::string> described_;
   std::set<std::string> devices_;

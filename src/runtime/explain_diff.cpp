@@ -112,12 +112,12 @@ std::string changed_kernels(Saved& before, Saved& after) {
     const double change = seconds(after) - seconds(before);
     if (was == is && std::abs(change) <= kNoise * seconds(before)) continue;
     const std::string plans = was.empty() || is.empty() ? was + is : was + " -> " + is;
-    changes.push_back({change,
+    changes.push_back({std::abs(change),
                        {shown(before), shown(after), (change < 0 ? "-" : "+") + wording::time(std::abs(change)), name,
                         was == is ? "the same" : plans}});
   }
   if (changes.empty()) return "";
-  std::ranges::stable_sort(changes, std::greater(), [](const auto& each) { return std::abs(each.first); });
+  std::ranges::sort(changes, std::greater());
   std::vector<wording::Row> rows = {{"before", "after", "change", "kernel", "plan"}};
   for (const auto& each : changes) rows.push_back(each.second);
   return wording::table(rows, 3);

@@ -52,7 +52,7 @@ std::string switch_value(const Switch& entry) { return entry.set ? "\"" + entry.
 std::vector<std::size_t> slowest_first(const Explanation& explanation) {
   std::vector<std::size_t> order(explanation.kernels.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) { return explanation.kernels[i].seconds; });
+  std::ranges::sort(order, {}, [&](std::size_t i) { return std::pair(-explanation.kernels[i].seconds, i); });
   return order;
 }
 

@@ -56,6 +56,10 @@ TEST(Decisions, TheWindowDropsItsOldestAndCountsThemAll) {
   }
   EXPECT_EQ(decisions_published(), 5);
 
+  const Decision full{"tile", "matmul", "64x64", "", "a reason that is longer than the rest", 7, 5, "k0", true};
+  publish(full);
+  EXPECT_EQ(describe(decisions().back()), describe(full));
+
   record_decisions();
   EXPECT_TRUE(decisions().empty());
   stop_recording_decisions();
