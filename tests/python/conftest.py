@@ -13,7 +13,7 @@ def device(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture(params=["cpu", "cpu:x86-avx2", "cpu:generic", "interp:sm_90a", "cuda"])
 def target(request):
-    """A device for each target. A GPU's programs also run in the interpreter, which reports races and stray accesses."""
+    """A device for each target. A GPU's programs also run in the interpreter, which finds races and stray accesses."""
     try:
         pel.device(request.param)
     except pel.Error as error:
