@@ -16,14 +16,19 @@ struct Arguments {
   VerifyOptions options;
 };
 
+std::string listed(const std::vector<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
+}
+
 JsonObject as_json(const std::string& workload, const VerifyReport& report) {
   std::vector<JsonObject> launches;
   for (const KernelCheck& check : report.kernels) {
-    std::string ops;
-    for (const std::string& op : check.ops) ops += (ops.empty() ? "" : ", ") + op;
     launches.emplace_back()
         .text("kernel", check.kernel)
-        .text("ops", ops)
+        .text("ops", listed(check.ops))
+        .text("origins", listed(check.origins))
         .text("status", name_of(check.status))
         .text("mode", check.mode)
         .integer("elements", check.elements)

@@ -13,4 +13,5 @@
 #include "pellucid/nn/module.h"
 #include "pellucid/tensor/array.h"
 #include "pellucid/tensor/explain.h"
+#include "pellucid/tensor/names.h"
 #include "pellucid/tensor/verify.h"

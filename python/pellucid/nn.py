@@ -1,5 +1,7 @@
 """Layers and the functions of neural networks, with PyTorch's names, defaults and weight layouts."""
 
+import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -55,6 +57,33 @@ def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
             yield from _members(f"{name}.{key}", item)
 
 
+_running = threading.local()
+
+
+def _path_to(module: object, parent: object) -> str | None:
+    """Where a module is among another's descendants."""
+    for attribute, value in vars(parent).items():
+        for name, member in [] if attribute.startswith("_") else _members(attribute, value):
+            if member is module:
+                return name
+            if isinstance(member, Module) and (rest := _path_to(module, member)):
+                return f"{name}.{rest}"
+    return None
+
+
+@contextlib.contextmanager
+def _named_by_caller(module: "Module") -> Iterator[None]:
+    """Adds a module's name in the module that calls it to the path of the ops that it makes."""
+    caller = getattr(_running, "module", None)
+    name = "" if caller is None else _path_to(module, caller) or type(module).__name__
+    _running.module = module
+    try:
+        with contextlib.closing(_core._NameScope(name)):
+            yield
+    finally:
+        _running.module = caller
+
+
 class Module(NativeModule):
     """A tree of named tensors. Calling it calls `forward`.
 
@@ -76,7 +105,10 @@ class Module(NativeModule):
         pass
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not _core._is_capturing():
+            return self.forward(*args, **kwargs)
+        with _named_by_caller(self):
+            return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)

@@ -1,6 +1,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
+#include "pellucid/tensor/names.h"
 #include "pellucid/tensor/verify.h"
 
 namespace pellucid::python {
@@ -10,6 +11,7 @@ void bind_verify(nb::module_& core) {
   nb::class_<KernelCheck>(core, "KernelCheck", "One launch, held against the oracle.")
       .def_ro("kernel", &KernelCheck::kernel)
       .def_ro("ops", &KernelCheck::ops)
+      .def_ro("origins", &KernelCheck::origins)
       .def_prop_ro(
           "status", [](const KernelCheck& self) { return name_of(self.status); }, "right, wrong or unchecked.")
       .def_ro("mode", &KernelCheck::mode)
@@ -39,9 +41,9 @@ void bind_verify(nb::module_& core) {
         return verify(graph, budget ? VerifyOptions{*budget} : VerifyOptions{});
       },
       "graph"_a, "budget"_a.none(), nb::call_guard<nb::gil_scoped_release>());
-  nb::class_<CheckNans>(core, "_CheckNans").def(nb::init<>()).def("close", [](nb::handle self) {
-    nb::inst_destruct(self);
-  });
+  const auto close = [](nb::handle self) { nb::inst_destruct(self); };
+  nb::class_<CheckNans>(core, "_CheckNans").def(nb::init<>()).def("close", close);
+  nb::class_<NameScope>(core, "_NameScope").def(nb::init<std::string_view>()).def("close", close);
 }
 
 const Binding binding(bind_verify);

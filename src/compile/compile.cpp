@@ -60,11 +60,13 @@ void express_in_given_graph(std::vector<Launch>& launches, const NodeMap<Node>& 
   Nodes held;
   for (const Launch& launch : launches) {
     std::ranges::copy_if(launch.tensors, std::back_inserter(held), [](const Node& tensor) { return bool{tensor}; });
+    held.insert(held.end(), launch.fused.begin(), launch.fused.end());
   }
   const Node given = substitute(tuple(std::move(held)), origin);
   std::size_t next = 0;
   for (Launch& launch : launches) {
     for (Node& tensor : launch.tensors) tensor = tensor ? given[next++] : tensor;
+    for (Node& tensor : launch.fused) tensor = given[next++];
   }
 }
 
@@ -84,8 +86,11 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
     const auto [known, fresh] =
         numbers.try_emplace(tuple({step.kernel, tuple(step.slots)}), static_cast<int>(compiled.kernels.size()));
     if (fresh) compiled.kernels.push_back(compile_kernel(step, target, options));
-    compiled.launches.push_back(
-        {.kernel = known->second, .written = step.written, .tensors = step.tensors, .ops = step.ops});
+    compiled.launches.push_back({.kernel = known->second,
+                                 .written = step.written,
+                                 .tensors = step.tensors,
+                                 .fused = step.fused,
+                                 .ops = step.ops});
   }
   express_in_given_graph(compiled.launches, prepared.origin);
   assign_buffers(schedule, prepared.outputs, compiled);

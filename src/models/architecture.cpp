@@ -6,6 +6,7 @@
 #include "formats/file.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/tensor/array.h"
+#include "pellucid/tensor/names.h"
 
 namespace pellucid::models {
 namespace {
@@ -67,6 +68,7 @@ Tensor split_heads(const Tensor& x, std::int64_t heads) {
 }
 
 Tensor attend(const Pass& pass, const Tensor& queries, const Tensor& keys_values, const SelfAttention& attention) {
+  const NameScope scope(attention.name);
   const Size end = pass.start + queries.shape(2);
   Tensor seen = keys_values;
   if (!pass.cache.empty()) {

@@ -51,6 +51,7 @@ Layer activation_of(const formats::Json& name, std::string_view otherwise);
 Tensor split_heads(const Tensor& x, std::int64_t heads);
 
 struct SelfAttention {
+  std::string name;
   std::int64_t layer = 0;
   double scale = 1;
   std::optional<std::int64_t> window;  ///< A token attends to this many, itself included.

@@ -39,7 +39,9 @@ Block read_block(const Gpt2& model, std::int64_t layer, WeightReader& weights) {
   };
   return {
       .heads = model.config.key_value_heads,
-      .attention = {.layer = layer, .scale = model.scale / static_cast<double>(model.scales_by_depth ? layer + 1 : 1)},
+      .attention = {.name = name + ".attn",
+                    .layer = layer,
+                    .scale = model.scale / static_cast<double>(model.scales_by_depth ? layer + 1 : 1)},
       .attention_norm = weights.layer_norm(name + ".ln_1", model.width, model.epsilon),
       .project = conv1d(".attn.c_attn", 3 * model.width, model.width),
       .mix = conv1d(".attn.c_proj", model.width, model.width),

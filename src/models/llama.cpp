@@ -57,7 +57,10 @@ Block read_block(const Llama& model, std::int64_t layer, WeightReader& weights) 
   return {
       .heads = model.heads,
       .key_value_heads = model.config.key_value_heads,
-      .attention = {.layer = layer, .scale = 1 / std::sqrt(head_size), .window = model.windows[layer]},
+      .attention = {.name = name + ".self_attn",
+                    .layer = layer,
+                    .scale = 1 / std::sqrt(head_size),
+                    .window = model.windows[layer]},
       .attention_norm = weights.rms_norm(name + ".input_layernorm", model.width, model.epsilon),
       .query = weights.linear(name + ".self_attn.q_proj", query_width, model.width, model.projection_bias),
       .key = weights.linear(name + ".self_attn.k_proj", key_width, model.width, model.projection_bias),

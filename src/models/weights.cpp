@@ -4,6 +4,7 @@
 #include "formats/safetensors_header.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/tensor/array.h"
+#include "pellucid/tensor/names.h"
 
 namespace pellucid::models {
 namespace {
@@ -11,6 +12,13 @@ namespace {
 const std::string kProjection = "lm_head.weight";
 
 Tensor transposed(const Tensor& weight, DType dtype) { return astype(weight.T(), dtype); }
+
+Layer named(const std::string& name, const Layer& layer) {
+  return [name, layer](const Tensor& x) {
+    const NameScope scope(name);
+    return layer(x);
+  };
+}
 
 }  // namespace
 
@@ -57,20 +65,20 @@ const Tensor& WeightReader::read(const std::string& name, const Shape& shape, St
 
 Layer WeightReader::linear(const std::string& name, std::int64_t out, std::int64_t in, Bias bias, Stored stored) {
   const Tensor& weight = read(name + ".weight", stored == Stored::InOut ? Shape{in, out} : Shape{out, in}, stored);
-  if (bias == Bias::Without) return [&weight](const Tensor& x) { return nn::linear(x, weight); };
+  if (bias == Bias::Without) return named(name, [&weight](const Tensor& x) { return nn::linear(x, weight); });
   const Tensor& offset = read(name + ".bias", {out});
-  return [&weight, &offset](const Tensor& x) { return nn::linear(x, weight, offset); };
+  return named(name, [&weight, &offset](const Tensor& x) { return nn::linear(x, weight, offset); });
 }
 
 Layer WeightReader::layer_norm(const std::string& name, std::int64_t width, double epsilon) {
   const Tensor& weight = read(name + ".weight", {width});
   const Tensor& bias = read(name + ".bias", {width});
-  return [&weight, &bias, epsilon](const Tensor& x) { return nn::layer_norm(x, weight, bias, epsilon); };
+  return named(name, [&weight, &bias, epsilon](const Tensor& x) { return nn::layer_norm(x, weight, bias, epsilon); });
 }
 
 Layer WeightReader::rms_norm(const std::string& name, std::int64_t width, double epsilon) {
   const Tensor& weight = read(name + ".weight", {width});
-  return [&weight, epsilon](const Tensor& x) { return nn::rms_norm(x, weight, epsilon); };
+  return named(name, [&weight, epsilon](const Tensor& x) { return nn::rms_norm(x, weight, epsilon); });
 }
 
 const Tensor& WeightReader::table(const std::string& name, std::int64_t rows, std::int64_t width) {

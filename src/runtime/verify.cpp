@@ -7,6 +7,7 @@
 #include "base/join.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/runtime/executable.h"
+#include "pellucid/runtime/origins.h"
 #include "runtime/oracle.h"
 #include "runtime/wording.h"
 
@@ -53,7 +54,8 @@ bool holds_nan(const BufferPtr& buffer) {
 }
 
 std::string named(const KernelCheck& check) {
-  return wording::printable(fmt::format("{} ({})", check.kernel, joined(check.ops)));
+  return wording::printable(
+      fmt::format("{} ({})", check.kernel, joined(check.origins.empty() ? check.ops : check.origins)));
 }
 
 class CallWatcher {
@@ -64,7 +66,8 @@ class CallWatcher {
 
   void launch(std::size_t number, const std::function<void()>& run) {
     const Launch& launch = call_.compiled.launches[number];
-    KernelCheck check{.kernel = call_.compiled.kernels[launch.kernel].program.name, .ops = launch.ops};
+    KernelCheck check{
+        .kernel = call_.compiled.kernels[launch.kernel].program.name, .ops = launch.ops, .origins = origins_of(launch)};
     const auto any_nan = [&](const auto& among) {
       for (int slot = 0; slot < std::ssize(launch.tensors); ++slot) {
         const bool written = std::ranges::count(launch.written, slot) != 0;

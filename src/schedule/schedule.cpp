@@ -6,6 +6,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/fuse.h"
+#include "schedule/movement.h"
 #include "symbolic/coordinates.h"
 
 namespace pellucid::schedule {
@@ -55,8 +56,9 @@ class Emitter {
         values_.emplace(*use, stored ? widen(cast(compute(**use), node.dtype())) : compute(**use));
       }
       const std::string name = node.is(Op::Call) ? node.as<std::string>() : std::string(name_of(node.op()));
-      const bool named = node.size() > 0 && !(node.op() >= Op::Reshape && node.op() <= Op::Slice);
-      if (named && std::ranges::find(step_.ops, name) == step_.ops.end()) step_.ops.push_back(name);
+      if (node.size() == 0 || is_view(node)) continue;
+      step_.fused.push_back(node);
+      if (std::ranges::find(step_.ops, name) == step_.ops.end()) step_.ops.push_back(name);
     }
     Nodes stores;
     for (const Use* use : cluster.outputs) stores.push_back(write(*use));
@@ -68,6 +70,7 @@ class Emitter {
   Step copy(const Node& from, const Node& to) {
     const Node at = range(0, product(from.shape()));
     const Node value = load(address(buffer(from), at));
+    step_.fused = {to};
     step_.ops = {"copy"};
     step_.decisions = {{.site = "in_place",
                         .op = std::string(name_of(to.op())),

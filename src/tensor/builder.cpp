@@ -82,6 +82,7 @@ Tensor Builder::tensor(ir::Node result) const {
   if (result.is(ir::Op::Buffer) || result.is(ir::Op::Param)) {
     return Cell::tensor({.node = std::move(result), .device = result_.device});
   }
+  if (Capture* capture = Capture::current()) capture->note(op_, result);
   Contents contents = result_;
   contents.node = std::move(result);
   return Cell::tensor(std::move(contents));

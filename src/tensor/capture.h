@@ -5,6 +5,7 @@
 #include "ops/check.h"
 #include "pellucid/tensor/jit.h"
 #include "tensor/cell.h"
+#include "tensor/names.h"
 
 namespace pellucid {
 
@@ -40,6 +41,7 @@ struct Trace {
   ir::Nodes integer_results;
   std::shared_ptr<void> structure;
   std::vector<Write> writes;
+  Origins origins;
   /// The function left a tensor that it made somewhere other than in its results, which a replay would not do again.
   bool leaked = false;
 };
@@ -62,6 +64,7 @@ class Capture {
   [[nodiscard]] Device* device() const { return device_; }
 
   void adopt(const CellPtr& cell) { made_.push_back(cell); }
+  void note(std::string_view op, const ir::Node& result) { note_origin(op, result, trace_.origins); }
   Contents read(Cell& cell);
   void write(Cell& cell, Contents next);
   bool read(const std::shared_ptr<std::atomic<bool>>& flag);

@@ -9,6 +9,7 @@ void run_on_copies(const BoundGraph& graph) {
     inputs[slot]->copy_from(*graph.inputs[slot]);
   }
   const ExecutablePtr executable = make_executable(graph.outputs, *graph.device, graph.options);
+  const OriginsScope origins(graph.origins.get());
   for (const BufferPtr& result : executable->run(inputs, graph.bindings)) result->wait();
 }
 

@@ -139,8 +139,15 @@ void Replay::build_graph(const std::vector<const Contents*>& values) {
       if (!node.shape()[axis].is(Op::Const)) output.dynamic.emplace_back(axis, scalars_.add(node.shape()[axis]));
     }
   }
-  const Canonical canonical = number_inputs(ir::tuple(std::move(tensors)));
-  graph_ = hoist_scalars(canonical.outputs);
+  // The nodes that have an origin ride along, so that they are renamed as the graph is.
+  const Node outputs = ir::tuple(std::move(tensors));
+  Nodes named = ir::toposort(outputs);
+  std::erase_if(named, [&](const Node& node) { return node.rank() == 0 || !trace_.origins.contains(node); });
+  const Canonical canonical = number_inputs(ir::tuple({outputs, ir::tuple(named)}));
+  const Node renamed = hoist_scalars(canonical.outputs);
+  graph_ = renamed[0];
+  for (std::size_t i = 0; i < named.size(); ++i) origins_->emplace(renamed[1][i], trace_.origins.at(named[i]));
+  trace_.origins.clear();
 
   ir::NodeMap<int> variables;
   for (int i = 0; i < std::ssize(trace_.variables); ++i) {
@@ -294,6 +301,7 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
     note_copy(name_, cell_of(inputs_[slot].variable, arguments).contents.node);
     call.inputs[slot] = copy_of(*call.inputs[slot], *device_);
   }
+  const OriginsScope origins(origins_.get());
   const auto buffers = compiled != nullptr ? compiled->run(call.inputs, call.bindings) : std::vector<BufferPtr>();
 
   const std::size_t count = outputs_.size() - written_.size();
@@ -316,7 +324,7 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
 Replay::Outcome Replay::bind(Arguments arguments, BoundGraph& graph) const {
   Call call;
   const Outcome outcome = prepare(arguments, call);
-  graph = {graph_, device_, options_, std::move(call.inputs), std::move(call.bindings)};
+  graph = {graph_, device_, options_, std::move(call.inputs), std::move(call.bindings), origins_};
   return outcome;
 }
 

@@ -84,6 +84,7 @@ class Replay {
 
   Device* device_ = nullptr;
   ir::Node graph_;
+  std::shared_ptr<Origins> origins_ = std::make_shared<Origins>();
   ExecutableOptions options_;
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;  ///< The results, and then the writes.

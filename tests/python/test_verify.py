@@ -83,3 +83,30 @@ def test_every_access_of_a_model_is_proved(tmp_path: Path, architecture: str, de
         [PROGRAM, "generate", tmp_path, *options], env=environment, capture_output=True, check=False
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_a_kernel_is_named_by_the_modules_and_ops_that_were_fused_into_it() -> None:
+    class Block(pel.nn.Module):
+        def __init__(self, takes_root):
+            self.project, self.takes_root = pel.nn.Linear(16, 16), takes_root
+
+        def forward(self, x):
+            return pel.sqrt(self.project(x)) if self.takes_root else self.project(x)
+
+    class Network(pel.nn.Module):
+        def __init__(self):
+            self.blocks = [Block(False), Block(True), Block(False)]
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return x
+
+    network, x = (
+        Network().to("cpu"),
+        pel.asarray(np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32), device="cpu"),
+    )
+    pel.eval(network.parameters())
+    assert pel.verify(network, x).first_nan.origins == ["blocks.1.project: linear", "blocks.1: sqrt"]
+    with pytest.raises(ValueError, match=r"blocks\.1: sqrt"), pel.check_nans():
+        pel.eval(pel.jit(network)(x))

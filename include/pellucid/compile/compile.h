@@ -56,6 +56,7 @@ struct Launch {
   /// For each slot, the tensor-stage node whose value it holds: after the launch if it is written, otherwise
   /// before. Null for a workspace and the error word.
   ir::Nodes tensors;
+  ir::Nodes fused;               ///< The tensor-stage nodes that it computes, other than views and constants.
   std::vector<std::string> ops;  ///< The names of the ops that were fused, each once.
 };
 

@@ -20,6 +20,8 @@ struct KernelCheck {
 
   std::string kernel;
   std::vector<std::string> ops;
+  /// The user's ops that were fused into it, each with its module path. Known for what `jit` or `verify` captured.
+  std::vector<std::string> origins;
   Status status = Status::Right;
   /// "exact" if equal values were demanded, else "bounded". " + integers" follows if the kernel also ran on small
   /// integers, whose sums are exact in any order.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "pellucid/runtime/executable.h"
+#include "pellucid/runtime/origins.h"
 #include "pellucid/tensor/tensor.h"
 
 /// Where tensors meet the runtime: for tools, and for exchanging memory with other libraries.
@@ -17,6 +18,7 @@ struct BoundGraph {
   ExecutableOptions options;
   std::vector<BufferPtr> inputs;
   ir::Bindings bindings;
+  std::shared_ptr<const Origins> origins;  ///< Null unless the graph was captured.
 };
 
 /// Runs the graph on copies of the inputs that it writes, waits, and drops the results.
