@@ -155,6 +155,9 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
       cost.operations += costs.at(operand).operations;
       cost.bytes += costs.at(operand).bytes;
     }
+    // Moving a norm into the kernel that uses it would leave its reductions behind, as kernels of their own.
+    const Node spread = node.is(Op::Expand) && !is_invertible(node) ? known.at(node[0]).anchor : Node();
+    if (spread && !known.at(spread).tiled) cost.operations += kStoreCost;
     const bool pointwise = is_arithmetic(node.op()) || node.is(Op::Concat);
     const double bytes = bytes_of(node);
     // The margin lets small broadcast operands, such as a bias, come along.

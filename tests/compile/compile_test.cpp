@@ -71,6 +71,11 @@ TEST_P(OnEveryTarget, ASumIsStoredByTheNormThatUsesIt) {
   EXPECT_EQ(launches({sum, ops::rms_norm(sum, {}, 1e-5)}), 1);
 }
 
+TEST_P(OnEveryTarget, ANormBeforeAProductKeepsItsReductions) {
+  const Node normal = ops::layer_norm(input(0, kF32, {96, 64}), input(1, kF32, {64}), {}, 1e-5);
+  EXPECT_EQ(launches({ops::linear(normal, input(2, kF32, {128, 64}), {})}), 2);
+}
+
 TEST_P(OnEveryTarget, AProductTakesItsEpilogueThroughPermutations) {
   const Node y = gelu(ops::linear(input(0, kBF16, {96, 64}), input(1, kBF16, {128, 64}), input(2, kBF16, {128})));
   EXPECT_EQ(launches({y + input(3, kBF16, {96, 128})}), 1);
