@@ -18,6 +18,8 @@ namespace {
 
 using formats::Json;
 
+constexpr std::size_t kMaxSteps = 64;
+
 constexpr std::string_view kGpt2Words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 enum class Behavior : std::uint8_t { Isolated, Removed, MergedWithPrevious, MergedWithNext, Contiguous };
@@ -123,6 +125,7 @@ std::vector<Json> steps_of(const Json& stage, std::string_view list) {
     } else {
       steps.push_back(step);
     }
+    if (steps.size() > kMaxSteps) stage.refuse(fmt::format("has more than the limit of {} steps", kMaxSteps));
   }
   return steps;
 }

@@ -138,6 +138,7 @@ def test_a_byte_order_mark_crlf_and_unknown_keys_are_accepted(tmp_path: Path) ->
         ("model", {"type": "BPE", "vocab": {"a": 2**40}, "merges": []}, "must lie between 0 and"),
         ("normalizer", {"type": "Lowercase"}, '"normalizer" has the type "Lowercase"'),
         ("pre_tokenizer", {"type": "Metaspace"}, '"pre_tokenizer" has the type "Metaspace"'),
+        ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFC"}] * 65}, "limit of 64 steps"),
         ("pre_tokenizer", None, "no ByteLevel step"),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "("}, "behavior": "Isolated"}, "not a pattern"),
         ("post_processor", {"type": "BertProcessing"}, '"post_processor" has the type "BertProcessing"'),
