@@ -21,6 +21,10 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
+# From this version on, <fmt/core.h> declares fmt::format only when asked to.
+if(fmt_VERSION VERSION_GREATER_EQUAL 12.2)
+  add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)
+endif()
 
 file(GLOB_RECURSE PELLUCID_CORE_SOURCES CONFIGURE_DEPENDS src/*.cpp)
 file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/formats/*.cpp src/models/*.cpp)
@@ -51,9 +55,18 @@ target_include_directories(pellucid SYSTEM PRIVATE
   ${PELLUCID_CURL_HEADERS} ${PELLUCID_PCRE2_HEADERS} ${PELLUCID_UTF8PROC_HEADERS})
 target_link_libraries(pellucid
   PUBLIC pellucid_core
-  PRIVATE fmt::fmt nlohmann_json::nlohmann_json ${PELLUCID_PCRE2} ${PELLUCID_UTF8PROC} ${CMAKE_DL_LIBS})
+  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+    ${PELLUCID_PCRE2} ${PELLUCID_UTF8PROC} ${CMAKE_DL_LIBS})
 # Inside a shared library, their symbols must not meet those of another copy in the process.
 target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8proc.a)
+
+# For find_package(pellucid).
+include(GNUInstallDirs)
+set_target_properties(pellucid_core PROPERTIES EXPORT_NAME core)
+install(TARGETS pellucid pellucid_core EXPORT pellucid-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/pellucid TYPE INCLUDE)
+install(EXPORT pellucid-targets NAMESPACE pellucid:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/pellucid)
+install(FILES cmake/pellucid-config.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/pellucid)
 
 if(PELLUCID_BUILD_CLI)
   add_subdirectory(cli)

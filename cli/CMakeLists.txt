@@ -4,8 +4,9 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pellucid_cli ${sources})
 set_target_properties(pellucid_cli PROPERTIES OUTPUT_NAME pellucid RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(pellucid_cli PRIVATE pellucid fmt::fmt CLI11::CLI11)
+install(TARGETS pellucid_cli)
 
-# Optimising CLI11 would triple this file's build time to save microseconds.
+# Optimising CLI11 would cost build time, and parsing a command line is quick anyway.
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_OPTIONS -O0
   COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")

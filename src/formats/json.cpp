@@ -133,9 +133,7 @@ JsonDocument::JsonDocument(std::string_view text, std::string source) {
   auto tree = std::make_shared<JsonTree>();
   tree->source = std::move(source);
   Builder builder(*tree);
-  // The public sax_parse would also compile five binary formats' readers, which doubles this file's build time.
-  auto input = nlohmann::detail::input_adapter(text.data(), text.data() + text.size());
-  nlohmann::detail::parser<nlohmann::json, decltype(input)>(std::move(input)).sax_parse(&builder);
+  nlohmann::json::sax_parse(text.data(), text.data() + text.size(), &builder);
   tree_ = std::move(tree);
 }
 
