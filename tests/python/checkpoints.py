@@ -65,10 +65,8 @@ def greedy_tokens(reference: Any, prompt: list[int], count: int) -> list[int]:
     """What transformers' model gives, past any end token."""
     tokens: list[int] = []
     with torch.no_grad():
-        output = reference(torch.tensor([prompt]), use_cache=True)
         for _ in range(count):
-            tokens.append(int(output.logits[0, -1].argmax()))
-            output = reference(torch.tensor([tokens[-1:]]), past_key_values=output.past_key_values)
+            tokens.append(int(reference(torch.tensor([prompt + tokens]), logits_to_keep=1).logits[0, -1].argmax()))
     return tokens
 
 
