@@ -103,7 +103,7 @@ double spread(const Operation& operation, std::span<const Value> sources, double
   switch (operation.op) {
     case Op::Sin:
     case Op::Cos: return std::min(sources[0].radius, 2.0);
-    case Op::Eq: return ends[0][0] <= ends[1][1] && ends[1][0] <= ends[0][1] ? 1 : 0;
+    case Op::Eq: return !operation.tests_for_nan && ends[0][0] <= ends[1][1] && ends[1][0] <= ends[0][1] ? 1 : 0;
     case Op::Cast:
       if (operation.result == DType::Bool) return holds_zero(0) ? 1 : 0;
       break;
@@ -184,7 +184,7 @@ double epsilon_of(DType dtype) { return format_of(dtype).epsilon; }
 Operation Operation::of(const ir::Node& node) {
   const bool approximates = (node.op() >= Op::Exp && node.op() <= Op::Erf) || node.is(Op::Div);
   const bool rough = std::holds_alternative<ir::Accuracy>(node.argument()) || (approximates && is_half(node.dtype()));
-  return {node.op(), node.dtype(), node.sources().back().dtype(), rough};
+  return {node.op(), node.dtype(), node.sources().back().dtype(), rough, node.is(Op::Eq) && node[0] == node[1]};
 }
 
 Value compute_strict(const Operation& operation, std::span<const Value> sources) {

@@ -25,6 +25,7 @@ struct Operation {
   DType result = DType::Float32;
   DType operand = DType::Float32;  ///< The type of the last source.
   bool half_accuracy = false;
+  bool tests_for_nan = false;  ///< It is x == x, which no finite radius leaves open.
 
   static Operation of(const ir::Node& node);
 };

@@ -40,9 +40,10 @@ std::vector<Value> sorted_positions(DType dtype, const std::vector<Value>& keys)
   std::vector<Value> positions;
   positions.reserve(keys.size());
   for (std::int64_t i = 0; i < std::ssize(keys); ++i) positions.push_back({Scalar::of(i), certain ? 0 : kUnknown});
-  std::ranges::stable_sort(positions, [&](const Value& a, const Value& b) {
+  std::ranges::sort(positions, [&](const Value& a, const Value& b) {
     const Scalar pair[] = {keys[a.integer()].scalar, keys[b.integer()].scalar};
-    return ir::compute(Op::Lt, DType::Bool, dtype, pair).integer() != 0;
+    return pair[0] == pair[1] ? a.integer() < b.integer()
+                              : ir::compute(Op::Lt, DType::Bool, dtype, pair).integer() != 0;
   });
   return positions;
 }

@@ -143,6 +143,10 @@ TEST(BoundedOracle, TheSortingKeyOfARoundedValueIsKnownToAStep) {
   EXPECT_EQ(key.radii, Reals{1});
 }
 
+TEST(BoundedOracle, AValueWithAFiniteRadiusIsCertainlyNoNan) {
+  EXPECT_EQ(evaluate("%s = sin float32 (%x)\neq bool (%s, %s)", {0, 0}, Mode::Bounded).radii, Reals(6, 0));
+}
+
 TEST(BoundedOracle, AMaskOfMinusInfinityIsCertain) {
   const Data result = evaluate("%s = sin float32 (%x)\nadd float32 (%s, -inf:float32)", {0, 0}, Mode::Bounded);
   EXPECT_EQ(result.reals(), Reals(6, -HUGE_VAL));
