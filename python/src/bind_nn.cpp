@@ -4,18 +4,12 @@
 #include "bindings.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/nn/layers.h"
+#include "reduction.h"
 
 namespace pellucid::python {
 namespace {
 
 using nn::Module;
-
-nn::Reduction reduction_named(const std::string& name) {
-  if (name == "mean") return nn::Reduction::Mean;
-  if (name == "sum") return nn::Reduction::Sum;
-  if (name == "none") return nn::Reduction::None;
-  throw ValueError("cross_entropy: reduction is 'mean', 'sum' or 'none', not '" + name + "'");
-}
 
 void bind_functions(nb::module_& functions) {
   const auto activation = [&](const char* name, Tensor (*function)(const Tensor&), const char* doc) {
@@ -68,7 +62,7 @@ void bind_functions(nb::module_& functions) {
       "cross_entropy",
       [](const Tensor& logits, const Tensor& targets, std::int64_t ignored, const std::string& reduction,
          double smoothing) {
-        return nn::cross_entropy(logits, targets, {ignored, reduction_named(reduction), smoothing});
+        return nn::cross_entropy(logits, targets, {ignored, reduction_named("cross_entropy", reduction), smoothing});
       },
       "logits"_a, "targets"_a, nb::kw_only(), "ignore_index"_a = -100, "reduction"_a = "mean",
       "label_smoothing"_a = 0.0,

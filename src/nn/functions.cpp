@@ -4,6 +4,7 @@
 #include "ops/contraction.h"
 #include "ops/neural.h"
 #include "ops/reduce.h"
+#include "pellucid/tensor/gradients.h"
 #include "pellucid/tensor/random.h"
 #include "tensor/builder.h"
 
@@ -48,7 +49,7 @@ Tensor log_softmax(const Tensor& x, AxisOption<-1> options) {
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   Builder builder("linear");
   const Nodes in{builder.node(x), builder.node(weight), builder.optional(bias)};
-  return builder.tensor(ops::linear(in[0], in[1], in[2]));
+  return builder.tensor(ops::linear(autocast_operand(in[0]), autocast_operand(in[1]), autocast_operand(in[2])));
 }
 
 Tensor embedding(const Tensor& ids, const Tensor& weight) {
@@ -73,7 +74,8 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Attent
   Builder builder("attention");
   const Nodes in{builder.node(q), builder.node(k), builder.node(v), builder.optional(options.mask),
                  options.scale.defined() ? builder.value(options.scale).node : Node()};
-  return builder.tensor(ops::attention(in[0], in[1], in[2], in[3], options.causal, in[4]));
+  return builder.tensor(ops::attention(autocast_operand(in[0]), autocast_operand(in[1]), autocast_operand(in[2]), in[3],
+                                       options.causal, in[4]));
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) {
@@ -91,7 +93,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEnt
   const auto total = [](const Node& x) { return ops::accumulate("cross_entropy", ir::Op::Add, x, {}, {}); };
   Node loss = options.reduction == Reduction::None ? losses.each : total(losses.each);
   if (options.reduction == Reduction::Mean) loss = loss / total(losses.counted);
-  return builder.tensor(ops::convert(loss, ops::float_type(in[0].dtype())));
+  return builder.tensor(current_autocast() ? loss : ops::convert(loss, ops::float_type(in[0].dtype())));
 }
 
 }  // namespace pellucid::nn

@@ -2,28 +2,25 @@
 
 #include <cmath>
 
+#include "nn/initial.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/tensor/array.h"
 
 namespace pellucid::nn {
-namespace {
-
-/// Uniform within 1 / sqrt(fan_in) of 0.
-Tensor initial_weights(const Shape& shape, std::int64_t fan_in, const LayerOptions& options) {
-  const double bound = fan_in > 0 ? 1 / std::sqrt(static_cast<double>(fan_in)) : 0;
-  const Tensor unit = random::uniform(shape, {.dtype = widened(options.dtype), .device = options.device});
-  return astype((unit * 2 - 1) * bound, options.dtype);
-}
 
 Tensor filled(std::int64_t features, double value, const LayerOptions& options) {
   return full({features}, value, {.dtype = options.dtype}).to(options.device);
 }
 
-}  // namespace
+Tensor initial_weights(const Shape& shape, std::int64_t fan_in, DType dtype, const std::string& device) {
+  const double bound = fan_in > 0 ? 1 / std::sqrt(static_cast<double>(fan_in)) : 0;
+  const Tensor unit = random::uniform(shape, {.dtype = widened(dtype), .device = device});
+  return astype((unit * 2 - 1) * bound, dtype);
+}
 
 Linear::Linear(std::int64_t in_features, std::int64_t out_features, const LayerOptions& options)
-    : weight(initial_weights({out_features, in_features}, in_features, options)),
-      bias(options.bias ? initial_weights({out_features}, in_features, options) : Tensor()) {
+    : weight(initial_weights({out_features, in_features}, in_features, options.dtype, options.device)),
+      bias(options.bias ? initial_weights({out_features}, in_features, options.dtype, options.device) : Tensor()) {
   register_parameter("weight", weight);
   register_parameter("bias", bias);
 }

@@ -6,10 +6,12 @@
 #include <numbers>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "ops/contraction.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/reduce.h"
+#include "pellucid/base/decisions.h"
 #include "pellucid/symbolic/simplify.h"
 
 namespace pellucid::ops {
@@ -24,7 +26,7 @@ Node wide_float(const Node& x) { return convert(x, widened(float_type(x.dtype())
 /// A value for each row, repeated over the rows of `x`.
 Node spread(const Node& rows, const Node& x) { return broadcast_to("broadcast", rows, x.shape()); }
 
-Node below_maximum(const Node& x, int axis) { return x - spread(reduce(Op::Max, x, {axis}), x); }
+Node below_maximum(const Node& x, int axis) { return x - spread(detached(reduce(Op::Max, x, {axis})), x); }
 
 bool same_shape(std::string_view op, std::span<const Node> a, std::span<const Node> b) {
   return std::ranges::equal(a, b, [&](const Node& x, const Node& y) { return agree(op, x, y); });
@@ -57,21 +59,37 @@ Node normalise(const Node& x, const Ints& axes, const Node& weight, const Node& 
   return bias ? unit + wide(bias) : unit;
 }
 
-Node attention_call(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias, const Node& scale,
-                    DType stored) {
+Node transposed(const Node& x) { return swap_axes("attention", x, -1, -2); }
+
+/// The softmax of the scores is weights * share.
+struct Attended {
+  Node products;
+  Node weights;
+  Node share;
+};
+
+Attended attend(const Node& q, const Node& k, const Node& keep, const Node& bias, const Node& scale) {
   const std::string_view op = "attention";
   const int keys = q.rank() - 1;
-  Node scores = wide_matmul(op, q, swap_axes(op, k, -1, -2));
-  scores = scores * source_for(op, scale, scores.shape());
+  const Node products = wide_matmul(op, q, transposed(k));
+  Node scores = products * source_for(op, scale, products.shape());
   if (!ir::is_constant(bias, 0)) scores = scores + bias;
   if (!ir::is_constant(keep, 1)) scores = ir::where(keep, scores, like(scores, -kInfinity));
-  const Node greatest = reduce(Op::Max, scores, {keys});
+  const Node greatest = detached(reduce(Op::Max, scores, {keys}));
   const Node empty = ir::eq(greatest, -kInfinity);
   const Node shift = ir::where(empty, like(scores, 0), greatest);
-  const Node weights = approximate(Op::Exp, {scores - spread(shift, scores)}, stored);
-  const Node share = ir::where(empty, like(scores, 0), 1 / reduce(Op::Add, weights, {keys}));
-  const Node mixed = wide_matmul(op, weights, v);
-  const Node definition = mixed * spread(share, mixed);
+  const Node weights = approximate(Op::Exp, {scores - spread(shift, scores)}, q.dtype());
+  // Dividing by 0 in a row without keys would make a second derivative NaN.
+  const Node total = ir::where(empty, like(scores, 1), reduce(Op::Add, weights, {keys}));
+  return {products, weights, ir::where(empty, like(scores, 0), 1 / total)};
+}
+
+Node attention_call(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
+                    const Node& scale) {
+  const std::string_view op = "attention";
+  const Attended attended = attend(q, k, keep, bias, scale);
+  const Node mixed = wide_matmul(op, attended.weights, v);
+  const Node definition = mixed * spread(attended.share, mixed);
   return {Op::Call, definition.dtype(), {definition, q, k, v, keep, bias, scale}, std::string(op)};
 }
 
@@ -210,8 +228,38 @@ Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bo
   }
   const Node factor = convert(scale ? scale : ir::simplify(rsqrt(convert(depth, DType::Float64))), wide);
   const Node result = attention_call(per_head(op, convert(q, dtype), depth), per_group(k, depth),
-                                     per_group(v, v.shape().back()), keep, bias, factor, dtype);
+                                     per_group(v, v.shape().back()), keep, bias, factor);
   return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));
+}
+
+Nodes attention_gradients(const Node& call, const Node& seed) {
+  const std::string_view op = "attention";
+  const Node& q = call[1];
+  const Node& k = call[2];
+  const Node& v = call[3];
+  const Attended attended = attend(q, k, call[4], call[5], call[6]);
+  publish({.site = "gradient",
+           .op = std::string(op),
+           .chose = fmt::format("stored scores {}", describe(attended.products.shape())),
+           .instead_of = "streaming over the keys",
+           .because = "no schedule family computes the gradients of attention",
+           .slow_path = true});
+  // Operands are rounded to the type of q, so that 16-bit products use matrix instructions.
+  const auto product = [&](const Node& a, const Node& b) {
+    return wide_matmul(op, convert(a, q.dtype()), convert(b, q.dtype()));
+  };
+  const auto scaled = [&](const Node& x) { return convert(x * source_for(op, call[6], x.shape()), q.dtype()); };
+  const Node probabilities = attended.weights * spread(attended.share, attended.weights);
+  const Node expected = reduce(Op::Add, seed * call, {call.rank() - 1});
+  const Node scores = probabilities * (product(seed, transposed(v)) - spread(expected, probabilities));
+  const Node narrow = convert(scores, q.dtype());
+  return {{},
+          scaled(product(narrow, k)),
+          scaled(product(transposed(narrow), q)),
+          convert(product(transposed(convert(probabilities, q.dtype())), seed), q.dtype()),
+          {},
+          scores,
+          scores * attended.products};
 }
 
 Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignore_index, double label_smoothing) {
@@ -227,7 +275,7 @@ Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignor
                      describe(targets.shape()), describe(logits.shape()));
   }
   const Node wide = wide_float(logits);
-  const Node greatest = reduce(Op::Max, wide, {classes});
+  const Node greatest = detached(reduce(Op::Max, wide, {classes}));
   const Node shifted = wide - spread(greatest, wide);
   const Node log_total = log(reduce(Op::Add, exp(shifted), {classes}));
   Node loss;

@@ -27,6 +27,9 @@ Node dropout(const Node& x, const Node& noise, double p);
 /// shape.
 Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale);
 
+/// What each source of that Call gets when its result has the gradient `seed`. That of the scale is still to be summed.
+Nodes attention_gradients(const Node& call, const Node& seed);
+
 struct Losses {
   Node each;     ///< Wide, for each row. 0 for a row that is ignored.
   Node counted;  ///< 1 for each row that is not ignored, and 0 for the others.

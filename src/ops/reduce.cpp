@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/promotion.h"
@@ -102,7 +103,7 @@ Node logsumexp(const Node& x, const Over& over) {
   const Ints axes = normal_axes("logsumexp", over.axes, x.rank());
   const DType dtype = float_type(x.dtype());
   const Node wide = convert(x, widened(dtype));
-  const Node greatest = reduce(Op::Max, wide, axes);
+  const Node greatest = detached(reduce(Op::Max, wide, axes));
   const Node shift = ir::where(isinf(greatest), like(wide, 0), greatest);
   const Node total = reduce(Op::Add, exp(wide - broadcast_to("logsumexp", shift, x.shape())), axes);
   return finish(log(total) + shift, dtype, axes, over.keepdims);

@@ -1,9 +1,14 @@
 #include "tensor/builder.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
+#include "grad/rules.h"
+#include "ops/calls.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/ir/scalar.h"
+#include "pellucid/tensor/gradients.h"
 #include "tensor/capture.h"
 #include "tensor/evaluate.h"
 
@@ -47,7 +52,7 @@ ops::Value Builder::value(const Tensor& x) {
   Cell& cell = Cell::of(x);
   Contents contents = cell.read();
   const bool other_policy = contents.policy && contents.policy != thread_policy && contents.device != nullptr;
-  if (Capture::current() == nullptr && (contents.depth >= kMaxDepth || other_policy)) {
+  if (Capture::current() == nullptr && !ops::is_differentiating() && (contents.depth >= kMaxDepth || other_policy)) {
     contents = {};
     evaluate({&cell}, result_.device);
     contents = cell.read();
@@ -66,6 +71,11 @@ ops::Value Builder::value(const Tensor& x) {
 ir::Node Builder::node(const Tensor& x) {
   const ops::Value operand = value(x);
   return ops::convert(operand.node, ops::own_type(operand));
+}
+
+ir::Node autocast_operand(const ir::Node& x) {
+  const std::optional<DType> dtype = current_autocast();
+  return x && dtype && x.dtype() == DType::Float32 ? ops::convert(x, *dtype) : x;
 }
 
 ir::Nodes Builder::promoted(const Tensors& tensors) {
@@ -99,7 +109,13 @@ Tensor map_elements(std::string_view op, ops::Domain domain, std::initializer_li
   Builder builder(op);
   ops::Values values;
   for (const Tensor* operand : operands) values.push_back(builder.value(*operand));
-  return builder.tensor_or_number(ops::elementwise(op, domain, values, definition));
+  const bool named =
+      ops::is_differentiating() && gradient::has_function_rule(op) && !std::ranges::all_of(values, &ops::Value::number);
+  const ops::Definition with_name = [&](const ir::Nodes& in, DType stored) {
+    const ir::Node result = definition(in, stored);
+    return is_float(result.dtype()) ? ops::named(op, result, in) : result;
+  };
+  return builder.tensor_or_number(ops::elementwise(op, domain, values, named ? with_name : definition));
 }
 
 void check_dtype(std::string_view op, DType dtype) {

@@ -43,6 +43,9 @@ Tensor map_node(std::string_view op, const Tensor& x, const Build& build) {
 Tensor map_elements(std::string_view op, ops::Domain domain, std::initializer_list<const Tensor*> operands,
                     const ops::Definition& definition);
 
+/// An operand of a product, rounded as this thread's autocast asks. Null stays null.
+ir::Node autocast_operand(const ir::Node& x);
+
 /// Refuses the types that exist only inside the compiler.
 void check_dtype(std::string_view op, DType dtype);
 

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
@@ -98,15 +99,24 @@ Node symbol_for(const Site& site, const std::string& name) {
   return ir::symbol(name, 0, node[0].shape()[site.axis].number() - reach);
 }
 
-}  // namespace
-
-Canonical number_inputs(const Node& outputs) {
+Canonical with_params(const Node& outputs, bool& annotated) {
   Canonical canonical;
   canonical.outputs = ir::transform(outputs, [&](const Node& node, Nodes sources) {
+    annotated = annotated || ops::is_annotation(node);
     if (!node.is(Op::Buffer) && !node.is(Op::Param)) return node.with_sources(std::move(sources));
     canonical.inputs.push_back(node);
     return ir::param(static_cast<int>(canonical.inputs.size()) - 1, node.dtype(), node.shape());
   });
+  return canonical;
+}
+
+}  // namespace
+
+// Annotations number their variables anew in each call, which would make every graph a new one to the caches.
+Canonical number_inputs(const Node& outputs) {
+  bool annotated = false;
+  Canonical canonical = with_params(outputs, annotated);
+  if (annotated) canonical = with_params(ops::without_annotations(outputs), annotated);
   return canonical;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "pellucid/symbolic/simplify.h"
@@ -151,7 +152,7 @@ Tensor from_buffer(const BufferPtr& buffer, const Shape& shape, const std::vecto
 }
 
 BufferPtr share_buffer(const Tensor& x) {
-  if (Capture::current() != nullptr || x.is_number())
+  if (Capture::current() != nullptr || ops::is_differentiating() || x.is_number())
     return copy_of(*materialize("sharing memory", x), device(x.device()));
   Cell& cell = Cell::of(x);
   evaluate({&cell});

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/tensor/graph.h"
@@ -150,7 +151,7 @@ std::vector<BufferPtr> run(const Node& outputs, const Group& group, const Claim&
 
 /// Computes one group of the cells. Gives the Buffer node of each value that other graphs should now refer to.
 ir::NodeMap<Node> compute(const Group& group, Claim& claim) {
-  claim_recomputed(group, claim);
+  if (!ops::is_differentiating()) claim_recomputed(group, claim);
   const Node outputs = outputs_of(claim);
   const std::vector<BufferPtr> buffers = run(outputs, group, claim);
   ir::NodeMap<Node> stored;
@@ -198,11 +199,11 @@ void redirect_pending(const Group& group, ir::NodeMap<Node> stored) {
 }
 
 /// The cell whose evaluation gives a tensor's value. Reading must not tie a formula to the default device, nor change a
-/// capture's view, so that may be a cell of its own.
+/// capture's view, nor cut a graph that is being differentiated, so that may be a cell of its own.
 CellPtr cell_to_evaluate(std::string_view op, const Tensor& x) {
   Contents contents = Cell::of(x).read();
   const bool capturing = Capture::current() != nullptr;
-  if (!capturing && contents.device != nullptr) return Cell::of(x).shared_from_this();
+  if (!capturing && !ops::is_differentiating() && contents.device != nullptr) return Cell::of(x).shared_from_this();
   const auto is_stand_in = [](const Node& node) { return node.is(Op::Param) || node.is(Op::Symbol); };
   if (capturing && std::ranges::any_of(ir::toposort(contents.node), is_stand_in)) {
     fail<ValueError>(
@@ -231,7 +232,7 @@ void evaluate(const std::vector<Cell*>& cells, Device* fallback) {
       if (claim.cells().empty()) return;
       stored = compute(group, claim);
     }
-    redirect_pending(group, std::move(stored));
+    if (!ops::is_differentiating()) redirect_pending(group, std::move(stored));
   }
 }
 
@@ -271,6 +272,7 @@ void eval(std::span<const Tensor* const> tensors) {
     fail<ValueError>(
         "eval: a tensor has no value while a jitted function is captured. Return it and evaluate it outside.");
   }
+  if (ops::is_differentiating()) return;
   std::vector<Cell*> cells;
   for (const Tensor* tensor : tensors) {
     if (!Cell::of(*tensor).read().number) cells.push_back(&Cell::of(*tensor));

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/tensor/gradients.h"
 #include "tensor/replay.h"
 
 namespace pellucid {
@@ -73,6 +75,9 @@ struct JitCache::State {
   }
 
   ReplayPtr find_or_capture(std::span<const Argument> arguments, std::string_view key, const Body& body) {
+    std::string with_autocast;
+    if (const std::optional<DType> dtype = current_autocast())
+      key = with_autocast = fmt::format("{} autocast {}", key, name_of(*dtype));
     if (ReplayPtr found = find(arguments, key)) return found;
     const std::lock_guard only_one(capturing);
     if (ReplayPtr found = find(arguments, key)) return found;
@@ -94,7 +99,7 @@ JitCache::~JitCache() = default;
 
 std::optional<JitCache::Values> JitCache::call(std::span<const Argument> arguments, std::string_view key,
                                                const Body& body, Mode mode) {
-  if (is_capturing()) return std::nullopt;
+  if (is_capturing() || ops::is_differentiating()) return std::nullopt;
   Values results;
   if (mode == Mode::Compile) {
     state_->find_or_capture(arguments, key, body)->executable();

@@ -36,8 +36,8 @@ Tensor arg_extreme(std::string_view name, Op op, const Tensor& x, const ArgOptio
 template <class Build>
 Tensor product(std::string_view name, const Tensor& a, const Tensor& b, const Build& build) {
   Builder builder(name);
-  const Node left = builder.node(a);
-  return builder.tensor(build(left, builder.node(b)));
+  const Node left = autocast_operand(builder.node(a));
+  return builder.tensor(build(left, autocast_operand(builder.node(b))));
 }
 
 }  // namespace
@@ -143,7 +143,9 @@ Tensor tensordot(const Tensor& a, const Tensor& b, const std::vector<int>& a_axe
 
 Tensor einsum(std::string_view equation, const Tensors& operands) {
   Builder builder("einsum");
-  return builder.tensor(ops::einsum(equation, builder.promoted(operands)));
+  ir::Nodes nodes = builder.promoted(operands);
+  for (Node& node : nodes) node = nodes.size() > 1 ? autocast_operand(node) : node;
+  return builder.tensor(ops::einsum(equation, nodes));
 }
 
 }  // namespace pellucid

@@ -1,6 +1,8 @@
 #include "pellucid/tensor/tensor.h"
 
 #include "base/fail.h"
+#include "grad/backward.h"
+#include "ops/calls.h"
 #include "ops/movement.h"
 #include "pellucid/ir/scalar.h"
 #include "pellucid/symbolic/simplify.h"
@@ -93,6 +95,10 @@ Tensor Tensor::to(const std::string& device) const {
   Device& target = device.empty() ? device_or_default(nullptr) : pellucid::device(device);
   const Device* own = Cell::of(*this).read().device;
   if (own == &target) return *this;
+  if (own != nullptr && ops::is_differentiating() && is_float(dtype()) && gradient::has_variable(node())) {
+    fail<ValueError>("to: a gradient cannot pass from {} to {}. Move the inputs first, or use stop_gradient.",
+                     target.name(), own->name());
+  }
   if (own != nullptr) return Cell::tensor(contents_of(copy_of(*materialize("to", *this), target), node().shape()));
   Builder builder("to", target.name());
   return builder.tensor(builder.node(*this));

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "ops/check.h"
+
+/// The gradient rules. Each gives what one source of a node gets when the node's own gradient is `seed`, which has the
+/// node's type and shape. They build ordinary nodes, so a gradient has gradients too. Null stands for zero.
+namespace pellucid::gradient {
+
+using ir::Node;
+using ir::Nodes;
+using ir::Op;
+
+Node arithmetic_gradient(const Node& node, std::size_t source, const Node& seed);
+
+/// Whether the elementwise function of that name has a rule, because differentiating its definition would give NaN,
+/// lose accuracy, or differ from PyTorch at a kink.
+bool has_function_rule(std::string_view name);
+/// For Call{name}(definition, operands...).
+Node function_gradient(const Node& call, std::size_t source, const Node& seed);
+
+/// For movement, writes, reductions and scans.
+Node array_gradient(const Node& node, std::size_t source, const Node& seed);
+/// For Call{"first_maximum"}(reduction, its source).
+Node first_maximum_gradient(const Node& call, const Node& seed);
+
+/// `value` at each element of a tensor like `x`.
+Node filled_like(const Node& x, double value);
+
+}  // namespace pellucid::gradient

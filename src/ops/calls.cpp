@@ -1,0 +1,30 @@
+#include "ops/calls.h"
+
+#include "pellucid/ir/graph.h"
+
+namespace pellucid::ops {
+namespace {
+
+thread_local int depth = 0;
+
+}  // namespace
+
+Differentiating::Differentiating() { ++depth; }
+
+Differentiating::~Differentiating() { --depth; }
+
+bool is_differentiating() { return depth > 0; }
+
+Node named(std::string_view name, const Node& definition, Nodes arguments) {
+  if (depth == 0) return definition;
+  arguments.insert(arguments.begin(), definition);
+  return {Op::Call, definition.dtype(), std::move(arguments), std::string(name)};
+}
+
+Node without_annotations(const Node& root) {
+  return ir::transform(root, [](const Node& node, Nodes sources) {
+    return is_annotation(node) ? sources[0] : node.with_sources(std::move(sources));
+  });
+}
+
+}  // namespace pellucid::ops

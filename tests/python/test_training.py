@@ -1,0 +1,190 @@
+"""Layers, optimizers and whole training steps against PyTorch."""
+
+import numpy as np
+import pellucid as pel
+import pytest
+import torch
+import transformers
+from checkpoints import write_small_model
+from op_cases import integers, normal
+from pellucid import nn, optim
+
+
+def arrays(module):
+    return {name: value.numpy().copy() for name, value in module.state_dict().items()}
+
+
+def assert_same_state(ours, theirs):
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    for name, value in ours.state_dict().items():
+        np.testing.assert_allclose(np.asarray(value), theirs.state_dict()[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "shape"),
+    [
+        ("Conv1d", (4, 6, 3, 2, 1, 1, 2), (2, 4, 7)),
+        ("Conv2d", (4, 2, (3, 2), 1, 1, 2, 1, False), (2, 4, 5, 5)),
+        ("ConvTranspose2d", (4, 6, 3, 2, 1, 1, 2), (2, 4, 3, 3)),
+        ("MaxPool2d", (3, 2, 1), (2, 1, 5, 5)),
+        ("AvgPool2d", (2,), (2, 1, 5, 5)),
+        ("BatchNorm2d", (4,), (2, 4, 3, 3)),
+        ("GroupNorm", (2, 4), (2, 4, 3)),
+    ],
+)
+def test_layers_interchange_with_pytorch(name, arguments, shape):
+    ours, theirs = getattr(nn, name)(*arguments), getattr(torch.nn, name)(*arguments)
+    ours.load_state_dict(arrays(theirs))
+    x = normal(*shape)
+    for training in (True, False):
+        expected = theirs.train(training)(torch.tensor(x)).detach()
+        np.testing.assert_allclose(np.asarray(ours.train(training)(pel.asarray(x))), expected, atol=1e-5)
+    assert_same_state(ours, theirs)
+
+
+def test_multihead_attention_interchanges_with_pytorch():
+    ours, theirs = nn.MultiheadAttention(8, 2), torch.nn.MultiheadAttention(8, 2, batch_first=True)
+    torch.nn.init.normal_(theirs.in_proj_bias)
+    ours.load_state_dict(arrays(theirs))
+    inputs = normal(2, 3, 8), normal(2, 5, 8), normal(2, 5, 8)[::-1].copy()
+    expected = theirs(*map(torch.tensor, inputs))[0].detach()
+    np.testing.assert_allclose(np.asarray(ours(*map(pel.asarray, inputs))), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("AdamW", {"betas": (0.0, 0.9)}),
+    ],
+)
+def test_optimizers_follow_pytorch_while_the_rate_changes(name, options, jitted):
+    ours, theirs = nn.Linear(5, 3), torch.nn.Linear(5, 3)
+    ours.load_state_dict(arrays(theirs))
+    mine, reference = getattr(optim, name)(ours, **options), getattr(torch.optim, name)(theirs.parameters(), **options)
+    x = normal(4, 5)
+
+    def step(x):
+        _, gradients = nn.value_and_grad(ours, lambda: pel.sum(ours(x) ** 2))()
+        gradients, norm = optim.clip_grad_norm(gradients, 2.0)
+        mine.step(gradients)
+        return norm
+
+    step = pel.jit(step) if jitted else step
+
+    def run(i):
+        mine.lr = reference.param_groups[0]["lr"] = 0.1 / (i + 1)
+        reference.zero_grad()
+        theirs(torch.tensor(x)).square().sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0)
+        reference.step()
+        assert step(pel.asarray(x)).item() == pytest.approx(norm.item(), rel=1e-4)
+
+    run(0)
+    run(1)
+    run(2)
+    with pel.forbid_compilation():
+        run(3)
+        run(4)
+    assert_same_state(ours, theirs)
+
+
+def test_a_bad_gradient_changes_nothing():
+    model = nn.Linear(2, 2)
+    before = model.bias.tolist()
+    with pytest.raises(pel.ValueError, match="weight has the shape"):
+        optim.SGD(model).step({"bias": pel.ones(2), "weight": pel.ones(3)})
+    assert model.bias.tolist() == before
+
+
+def test_schedules():
+    schedule = optim.join_schedules([optim.linear_schedule(0, 1, 2), optim.cosine_decay(1, 4, 0.5)], [2])
+    assert [schedule(i) for i in (0, 1, 2, 4, 6, 9)] == pytest.approx([0, 0.5, 1, 0.75, 0.5, 0.5])
+    assert [optim.step_decay(8, 0.5, 2)(i) for i in range(5)] == [8, 8, 4, 4, 2]
+
+
+def test_gpt2_follows_pytorch_for_50_steps(tmp_path):
+    theirs = write_small_model(tmp_path / "start", "gpt2", n_layer=1, initializer_range=0.02)
+    ours = pel.models.load(tmp_path / "start", dtype=pel.float32)
+    mine, reference = optim.AdamW(ours, lr=3e-3), torch.optim.AdamW(theirs.parameters(), lr=3e-3)
+
+    @pel.jit
+    def step(ids):
+        loss, gradients = nn.value_and_grad(ours, lambda: nn.cross_entropy(ours(ids[:, :-1]), ids[:, 1:]))()
+        mine.step(gradients)
+        return loss
+
+    losses = []
+    for ids in np.tile(integers(5, 4, 17, low=0, high=256, dtype=np.int64), (10, 1, 1)):
+        expected = theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss
+        reference.zero_grad()
+        expected.backward()
+        reference.step()
+        losses.append(step(pel.asarray(ids)).item())
+        assert losses[-1] == pytest.approx(expected.item(), abs=1e-3)
+    assert losses[-1] < losses[0] - 1
+
+    ours.save(tmp_path / "trained")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained")
+    np.testing.assert_array_equal(
+        loaded.lm_head.weight.detach(), np.asarray(ours.state_dict()["transformer.wte.weight"])
+    )
+
+
+class Net(nn.Module):
+    def __init__(self):
+        self.convolution = nn.Conv2d(1, 2, 3)
+        self.norm = nn.BatchNorm(2)
+        self.dropout = nn.Dropout(0.25)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.dropout(nn.max_pool2d(nn.relu(self.norm(self.convolution(x))), 2).reshape(-1, 8)))
+
+
+def new_run(seed, jitted=True):
+    pel.random.seed(seed)
+    model = Net()
+    optimizer = optim.AdamW(model, lr=0.01)
+    x, labels = pel.asarray(normal(4, 1, 6, 6)), pel.asarray([0, 1, 2, 1])
+
+    def step():
+        loss, gradients = nn.value_and_grad(model, lambda: nn.cross_entropy(model(x), labels))()
+        optimizer.step(gradients)
+        return loss
+
+    return model, optimizer, pel.jit(step) if jitted else step
+
+
+def test_a_resumed_run_continues_bit_for_bit(tmp_path):
+    path = tmp_path / "run.safetensors"
+    model, optimizer, step = new_run(1)
+    for _ in range(3):
+        step()
+    optimizer.lr = 0.003
+    pel.save(path, {"model": model, "optimizer": optimizer.state_dict(), "random": pel.random.get_state()})
+    expected = [step().item() for _ in range(4)]
+
+    model, optimizer, step = new_run(2)
+    saved = pel.load(path)
+    for prefix, owner in (("model.", model), ("optimizer.", optimizer)):
+        owner.load_state_dict({name.removeprefix(prefix): x for name, x in saved.items() if name.startswith(prefix)})
+    pel.random.set_state(saved["random"])
+    assert [step().item() for _ in range(4)] == expected
+    assert model.norm.num_batches_tracked.item() == 7
+
+
+@pytest.mark.parametrize(("jitted", "steps"), [(True, 1000), (False, 20)])
+def test_memory_is_flat(jitted, steps):
+    _, _, step = new_run(1, jitted)
+    total = pel.zeros(())
+    used = []
+    for _ in range(3):
+        for _ in range(steps):
+            total = total + step()
+        assert np.isfinite(total.item())
+        used.append(pel.memory().active)
+    assert used[2] == used[1]
