@@ -60,8 +60,10 @@ std::array<double, 2> ends_of(DType dtype, const Value& value) {
 double on_reals(const Operation& operation, std::span<const Scalar> x) {
   switch (operation.op) {
     case Op::Narrow: return x[0].real();
-    case Op::Bitcast:
-      return as_real(operation.result, ir::compute(Op::Bitcast, operation.result, operation.operand, x));
+    case Op::Bitcast: {
+      const Scalar source = ir::compute(Op::Cast, operation.operand, DType::Float64, x);
+      return as_real(operation.result, ir::compute(Op::Bitcast, operation.result, operation.operand, {&source, 1}));
+    }
     case Op::Cast:
       if (!is_float(operation.operand) && is_integer(operation.result)) return x[0].real();
       return as_real(operation.result, ir::compute(Op::Cast, operation.result, DType::Float64, x));
@@ -72,6 +74,15 @@ double on_reals(const Operation& operation, std::span<const Scalar> x) {
     case Op::Xor: return x[0].real() != x[1].real() ? 1 : 0;
     default: return ir::compute(operation.op, DType::Float64, DType::Float64, x).real();
   }
+}
+
+/// Whether a Bitcast is monotonic between two ends. On one side of zero, the bits of floats are in order.
+bool keeps_order(const Operation& operation, const std::array<double, 2>& ends) {
+  if (is_float(operation.operand) == is_float(operation.result)) return false;
+  if (is_float(operation.operand)) return ends[0] > 0 || ends[1] < 0;
+  const double half = std::ldexp(1, 8 * size_of(operation.operand) - 1);
+  const double side = std::floor(ends[0] / half);
+  return side == std::floor(ends[1] / half) && (side == 0 || side == (is_signed(operation.operand) ? -1 : 1));
 }
 
 /// For an integer op that is not monotonic: tries each value of its first source, if the second is certain.
@@ -123,8 +134,7 @@ double spread(const Operation& operation, std::span<const Value> sources, double
     case Op::Shl:
     case Op::Shr: return is_float(operation.result) ? kUnknown : spread_by_trying(operation, sources, centre);
     case Op::Bitcast:
-      // On one side of zero, the bits of floats are in order.
-      if (!is_float(operation.operand) || is_float(operation.result) || holds_zero(0)) return kUnknown;
+      if (!keeps_order(operation, ends[0])) return kUnknown;
       break;
     default: break;
   }

@@ -147,6 +147,13 @@ TEST(BoundedOracle, AValueWithAFiniteRadiusIsCertainlyNoNan) {
   EXPECT_EQ(evaluate("%s = sin float32 (%x)\neq bool (%s, %s)", {0, 0}, Mode::Bounded).radii, Reals(6, 0));
 }
 
+TEST(BoundedOracle, ATripThroughTheBitsKeepsARadiusSmall) {
+  const Data back = evaluate("%h = narrow bfloat16 (-1.003:float32)\n%b = bitcast uint16 (%h)\nbitcast bfloat16 (%b)",
+                             {0, 0}, Mode::Bounded);
+  EXPECT_EQ(back.reals(), Reals{-1});
+  EXPECT_EQ(back.radii, Reals{0x1p-7});
+}
+
 TEST(BoundedOracle, AMaskOfMinusInfinityIsCertain) {
   const Data result = evaluate("%s = sin float32 (%x)\nadd float32 (%s, -inf:float32)", {0, 0}, Mode::Bounded);
   EXPECT_EQ(result.reals(), Reals(6, -HUGE_VAL));
