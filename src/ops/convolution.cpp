@@ -27,6 +27,7 @@ struct Sweep {
   Node windows;
 
   [[nodiscard]] Node span() const { return simplify((kernel - 1) * dilation + 1); }
+  [[nodiscard]] Node length() const { return simplify((windows - 1) * stride + span()); }
 };
 using Sweeps = std::vector<Sweep>;
 
@@ -82,7 +83,7 @@ Node unfold(const Node& x, int axis, const Sweep& sweep, const Node& fill) {
     shape.insert(shape.begin() + axis, outer);
     return reshape(from, shape);
   };
-  const Node length = simplify((sweep.windows - 1) * sweep.stride + sweep.span());
+  const Node length = sweep.length();
   const Node line = frame(x, axis, sweep.before, length, fill);
   if (sweep.dilation == 1 && sweep.kernel == index(sweep.stride)) {
     return move_axis(split(line, sweep.windows, sweep.kernel), axis, axis + 1);
@@ -135,6 +136,20 @@ Node swap_in_groups(const Node& x, std::int64_t groups) {
                  joined({simplify(b * groups), a}, spatial(x)));
 }
 
+/// `x` written into a buffer of zeros that holds every window, with the sweeps changed to fit. Each element is read
+/// once for each place in the kernel, so it is better stored than recomputed behind a test for the border.
+Node with_stored_padding(const Node& x, Sweeps& sweeps) {
+  Nodes shape = x.shape();
+  Nodes starts(x.rank(), index(0));
+  for (int axis = kFirstSpatial; axis < x.rank(); ++axis) {
+    Sweep& sweep = sweeps[axis - kFirstSpatial];
+    starts[axis] = simplify(ir::maximum(sweep.before, 0));
+    sweep.before = simplify(sweep.before - starts[axis]);
+    shape[axis] = simplify(ir::maximum(simplify(starts[axis] + shape[axis]), simplify(sweep.length() - sweep.before)));
+  }
+  return update(broadcast_to("pad", ir::constant(x.dtype(), 0), shape), x, starts, Ints(x.rank(), 1));
+}
+
 /// Call{"convolution"}(definition, x, weight, groups, and the stride, dilation and padding of each axis). The operands
 /// have one type, and the result is wide.
 Node correlate(const Node& x, const Node& weight, const Sweeps& sweeps, std::int64_t groups) {
@@ -142,7 +157,9 @@ Node correlate(const Node& x, const Node& weight, const Sweeps& sweeps, std::int
   const Node& outputs = weight.shape()[0];
   const Nodes counts = counts_of(sweeps);
   const Node inner = ir::product(joined({weight.shape()[1]}, spatial(weight)));
-  const Node windows = reshape(windows_of(x, sweeps, ir::constant(x.dtype(), 0)),
+  Sweeps inside = sweeps;
+  const Node padded = with_stored_padding(x, inside);
+  const Node windows = reshape(windows_of(padded, inside, ir::constant(x.dtype(), 0)),
                                {index(groups), inner, ir::product(joined({batch}, counts))});
   const Node filters = reshape(weight, {index(groups), simplify(outputs / groups), inner});
   const Node product = wide_matmul("convolution", filters, windows);
