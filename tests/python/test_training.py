@@ -1,5 +1,9 @@
 """Layers, optimizers and whole training steps against PyTorch."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import numpy as np
 import pellucid as pel
 import pytest
@@ -132,6 +136,18 @@ def test_gpt2_follows_pytorch_for_50_steps(tmp_path):
     np.testing.assert_array_equal(
         loaded.lm_head.weight.detach(), np.asarray(ours.state_dict()["transformer.wte.weight"])
     )
+
+
+def test_the_fine_tuning_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
+    write_small_model(tmp_path / "start", "gpt2", n_layer=1, initializer_range=0.02)
+    (tmp_path / "text").write_text("to and fro " * 20)
+    monkeypatch.chdir(tmp_path)
+    options = "text tuned --model ./start --steps 20 --length 16 --lr 0.01 --bfloat16"
+    monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", *options.split()])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune_gpt2.py"), run_name="__main__")
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < losses[0] / 2
+    assert (tmp_path / "tuned/model.safetensors").exists()
 
 
 class Net(nn.Module):
