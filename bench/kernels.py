@@ -145,8 +145,10 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     contenders = {OURS: repeat(lambda: ours(our_sets), pel.eval)}
     if case.operations is None:
         work = size + sum(math.prod(x.shape) for x in _as_tuple(first)) * dtype.itemsize
-        halves = [torch.randn(2, work // 2 // dtype.itemsize, device=device, dtype=dtype) for _ in sets]
-        contenders["copy"] = peer(torch.Tensor.copy_, [tuple(pair) for pair in halves])
+        pairs = [[torch.randn(work // 2 // dtype.itemsize, device=device, dtype=dtype) for _ in "ab"] for _ in sets]
+        # The driver's copy is slow at some sizes, where a kernel that reads and writes each byte is not.
+        contenders["copy"] = peer(torch.Tensor.copy_, pairs)
+        contenders["copy kernel"] = peer(lambda to, source: torch.neg(source, out=to), pairs)
         scale, unit = 1e9, "GB/s"
     else:
         work = int(case.operations(*shape))

@@ -29,7 +29,10 @@ Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& t
   const int panel = target.copy_engine.swizzle / size_of(row.operand);
   const int depth = padded(attention.depth, panel);
   const int width = padded(attention.width, panel);
-  const int groups = attention.query[0].max() <= row.m ? 1 : 2;
+  int groups = attention.query[0].max() <= row.m ? 1 : 2;
+  // With small heads softmax takes as long as the products, and a third group hides more of it. Its taller tiles
+  // waste more on the diagonal, which only long sequences make up for.
+  if (std::max(depth, width) <= panel && typical(attention.query[0]) >= 4096) groups = 3;
   Plan plan{.form = Form::MatrixUnit,
             .instruction = row.name,
             .rows = groups * row.m,
