@@ -27,7 +27,7 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 12.2)
 endif()
 
 file(GLOB_RECURSE PELLUCID_CORE_SOURCES CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/formats/*.cpp src/models/*.cpp)
+file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/formats/*.cpp src/models/*.cpp src/onnx/*.cpp)
 list(REMOVE_ITEM PELLUCID_CORE_SOURCES ${PELLUCID_MODEL_SOURCES})
 
 # pellucid::core is the compiler, the runtime and Tensor.

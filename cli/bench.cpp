@@ -9,6 +9,7 @@
 #include "output.h"
 #include "pellucid/device/counters.h"
 #include "pellucid/device/device.h"
+#include "pellucid/tensor/creation.h"
 
 namespace pellucid::cli {
 namespace {
@@ -58,7 +59,7 @@ std::int64_t peak_resident_bytes() {
 int bench(const Arguments& arguments) {
   Stopwatch watch;
   const std::vector<Workload> workloads = workloads_of(arguments.model);
-  Device& used = device(workloads.front().inputs.front().device());
+  Device& used = device(zeros({}, {.device = arguments.model.load.device}).device());
   used.synchronize();
   const double load_seconds = watch.lap();
 

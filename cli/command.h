@@ -38,6 +38,7 @@ struct Command {
 
 /// Each is defined in a file of its name, and listed in main.cpp.
 Command generate_command();
+Command run_command();
 Command bench_command();
 Command explain_command();
 Command verify_command();

@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <memory>
 #include <set>
 
@@ -95,9 +94,7 @@ JsonObject launch_json(const Compiled& plan, const Launch& launch) {
 }
 
 int write_kernels(Arguments arguments) {
-  std::error_code failure;
-  std::filesystem::create_directories(arguments.output, failure);
-  if (failure) throw FileError(fmt::format("cannot make the folder {}: {}", arguments.output, failure.message()));
+  make_folder(arguments.output);
   register_backend("rehearsal", [](std::string_view target) { return std::make_unique<Rehearsal>(target); });
   arguments.model.load.device = "rehearsal:" + arguments.target;
   const std::string_view suffix = target_named(arguments.target).language == Language::Cuda ? "cu" : "c";

@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 #include <system_error>
 
@@ -44,6 +45,12 @@ void write_text(const std::string& path, std::string_view text) {
   if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() || std::fflush(file.get()) != 0) {
     cannot("write", path);
   }
+}
+
+void make_folder(const std::string& path) {
+  std::error_code failure;
+  std::filesystem::create_directories(path, failure);
+  if (failure) throw FileError(fmt::format("cannot make the folder {}: {}", path, failure.message()));
 }
 
 }  // namespace pellucid::cli

@@ -9,4 +9,7 @@ namespace pellucid::cli {
 std::string read_text(const std::string& path);
 void write_text(const std::string& path, std::string_view text);
 
+/// Makes the folders above it too.
+void make_folder(const std::string& path);
+
 }  // namespace pellucid::cli

@@ -8,6 +8,7 @@
 
 #include "command.h"
 #include "pellucid/models/model.h"
+#include "pellucid/onnx/model.h"
 
 namespace pellucid::cli {
 
@@ -25,6 +26,10 @@ Options model_options(ModelChoice& choice);
 /// --shape, for the commands that run workloads.
 Option shape_option(ModelChoice& choice);
 
+/// Whether MODEL names an .onnx file, and the model in it.
+bool is_onnx(const ModelChoice& choice);
+onnx::Model load_onnx(const ModelChoice& choice);
+
 /// One function of a model, with seeded example inputs. Called directly, it runs the kernels that users get. Called
 /// inside a capture, it builds the graph for those inputs.
 struct Workload {
@@ -35,7 +40,7 @@ struct Workload {
 };
 
 /// Loads the model. A language model gives "prefill", which reads a prompt into a cache, and "decode", which adds one
-/// token to that and so must first run after it. Each may be repeated.
+/// token to that and so must first run after it. Each may be repeated. An ONNX model gives "run".
 std::vector<Workload> workloads_of(const ModelChoice& choice);
 
 }  // namespace pellucid::cli

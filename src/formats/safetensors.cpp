@@ -7,8 +7,7 @@
 #include "formats/file.h"
 #include "formats/json.h"
 #include "formats/safetensors_header.h"
-#include "pellucid/device/host_allocator.h"
-#include "pellucid/tensor/creation.h"
+#include "formats/tensor_data.h"
 #include "pellucid/tensor/jit.h"
 
 namespace pellucid {
@@ -16,9 +15,6 @@ namespace {
 
 using formats::File;
 using formats::StoredTensor;
-
-/// Smaller tensors are copied, since a process may hold only some 65000 mappings.
-constexpr std::uint64_t kSmallestMapped = 64 << 10;
 
 /// The file that stands for a folder: transformers' two names first, then the only candidate.
 std::string checkpoint_in(const std::string& folder) {
@@ -56,12 +52,6 @@ std::map<std::string, std::string> read_index(const std::string& path) {
     shards[std::string(entry.key())] = entry.string();
   }
   return shards;
-}
-
-/// Not through a device, which would keep the memory for reuse after the tensor is dropped.
-std::shared_ptr<std::byte> allocate_on_host(std::size_t bytes) {
-  const Allocation memory = HostAllocator().allocate(bytes, {});
-  return {static_cast<std::byte*>(memory.handle), [memory](std::byte*) { HostAllocator().free(memory); }};
 }
 
 }  // namespace
@@ -152,21 +142,7 @@ DType Checkpoint::dtype(const std::string& name) const { return *contents_->at(n
 
 Tensor Checkpoint::read(const std::string& name, const ReadOptions& options) const {
   const auto& [file, stored] = contents_->at(name);
-  const DType type = *stored.dtype;
-  if (stored.bytes < kSmallestMapped || type == DType::Bool) {
-    std::string bytes = file->read(stored.offset, stored.bytes);
-    if (type == DType::Bool) std::replace_if(bytes.begin(), bytes.end(), [](char byte) { return byte != 0; }, 1);
-    return asarray(bytes.data(), type, shape(name), {.device = options.device});
-  }
-
-  // Early writers did not pad the header, so that their floats lie at odd addresses.
-  const bool is_aligned = stored.offset % size_of(type) == 0;
-  std::shared_ptr<std::byte> data = options.mmap && is_aligned ? file->map(stored.offset, stored.bytes) : nullptr;
-  if (!data) {
-    data = allocate_on_host(stored.bytes);
-    file->read(stored.offset, {data.get(), stored.bytes});
-  }
-  return borrow(data.get(), type, shape(name), data, {.device = options.device});
+  return formats::read_tensor(*file, stored.offset, *stored.dtype, shape(name), options);
 }
 
 std::map<std::string, Tensor> load(const std::string& path, const ReadOptions& options) {

@@ -1,0 +1,19 @@
+"""ONNX models as functions of tensors."""
+
+import os
+from collections.abc import Mapping
+
+from pellucid import _onnx_backend as backend
+from pellucid._core import Dim, _onnx
+from pellucid._core._onnx import Model, ValueInfo
+
+__all__ = ["Model", "ValueInfo", "backend", "load"]
+
+
+def load(path: str | os.PathLike[str], device: object = None, dims: Mapping[str, int | Dim] | None = None) -> Model:
+    """Reads a model, or raises one error that lists all in it that is not supported.
+
+    `dims` fixes named dimensions of its inputs to numbers, or gives them the bounds of a `Dim`.
+    """
+    bounds = {name: dim if isinstance(dim, Dim) else Dim(name, min=dim, max=dim) for name, dim in (dims or {}).items()}
+    return _onnx.load(os.fsencode(path), device, bounds)

@@ -1,0 +1,309 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "onnx/operator.h"
+#include "pellucid/tensor/jit.h"
+
+/// Operators that branch or repeat: control flow, recurrent layers and greedy selection.
+namespace pellucid::onnx {
+namespace {
+
+/// A capture holds a copy of the body for each step, so a longer loop runs without jit.
+constexpr std::int64_t kMostUnrolled = 64;
+
+/// Outside a capture, each step is computed by itself, so that all steps share their kernels.
+void end_step(std::int64_t step, std::span<const Tensor* const> results) {
+  if (!is_capturing()) return eval(results);
+  if (step >= kMostUnrolled) fail<ValueError>("jit does not unroll a loop of more than {} steps", kMostUnrolled);
+}
+
+void end_step(std::int64_t step, const Values& results) {
+  std::vector<const Tensor*> tensors;
+  for (const Value& result : results) tensors.push_back(&result.tensor);
+  end_step(step, tensors);
+}
+
+bool is_true(const Value& condition) {
+  const Shape elements = sizes_of(condition);
+  if (elements.size() != 1) fail<ValueError>("a condition has {} elements, and needs one", elements.size());
+  return elements.front().value() != 0;
+}
+
+Tensors tensors_of(const Values& values) {
+  Tensors tensors;
+  for (const Value& value : values) tensors.push_back(value.tensor);
+  return tensors;
+}
+
+/// The results of all steps along a new axis. Without a step, only the body's declaration tells their type.
+Tensor stacked(const Tensors& steps, const ValueInfo& declared, std::int64_t axis) {
+  if (!steps.empty()) return stack(steps, {axis_in(axis, steps.front().ndim() + 1)});
+  if (!declared.dtype) fail<ValueError>("a loop of no steps is not supported without a type for {}", declared.name);
+  Shape shape;
+  for (const ValueInfo::Extent& extent : declared.shape.value_or(std::vector<ValueInfo::Extent>())) {
+    shape.emplace_back(std::holds_alternative<std::int64_t>(extent) ? std::get<std::int64_t>(extent) : 0);
+  }
+  shape.insert(shape.begin() + axis_in(axis, static_cast<int>(shape.size()) + 1), 0);
+  return zeros(shape, {declared.dtype});
+}
+
+/// Moves what a step gives beyond its `carried` values to the lists of scan outputs.
+Values keep_carried(const Values& results, std::size_t carried, std::vector<Tensors>& scanned) {
+  for (std::size_t i = 0; i < scanned.size(); ++i) scanned[i].push_back(results[carried + i].tensor);
+  return {results.begin(), results.end() - std::ssize(scanned)};
+}
+
+Tensors loop(const Call& c) {
+  const Graph& body = c.graph("body");
+  Values state{c.has(1) ? c.value(1) : Value{full({}, true), Shape{1}}};
+  for (std::size_t i = 2; i < c.inputs.size(); ++i) state.push_back(c.value(i));
+  const std::size_t carried = state.size();
+  if (body.outputs.size() < carried) fail<ValueError>("its body has too few outputs");
+  std::vector<Tensors> scanned(body.outputs.size() - carried);
+  const std::int64_t limit = c.has(0) ? c.size_in(0).value() : INT64_MAX;
+  for (std::int64_t step = 0; step < limit && is_true(state.front()); ++step) {
+    Values inputs{Value{full({}, step), Shape{step}}};
+    for (const Value& value : state) inputs.push_back(value);
+    const Values results = c.run(body, inputs);
+    end_step(step, results);
+    state = keep_carried(results, carried, scanned);
+  }
+  Tensors outputs = tensors_of({state.begin() + 1, state.end()});
+  for (std::size_t i = 0; i < scanned.size(); ++i) outputs.push_back(stacked(scanned[i], body.outputs[carried + i], 0));
+  return outputs;
+}
+
+Tensors scan(const Call& c) {
+  if (c.node.opset < 9) fail<ValueError>("its form of opset 8 is not supported");
+  const Graph& body = c.graph("body");
+  const auto count = static_cast<std::size_t>(c.integer("num_scan_inputs"));
+  if (count == 0 || count > c.inputs.size() || body.outputs.size() < c.inputs.size() - count) {
+    fail<ValueError>("num_scan_inputs does not fit its inputs and its body");
+  }
+  const std::size_t carried = c.inputs.size() - count;
+  Values state;
+  for (std::size_t i = 0; i < carried; ++i) state.push_back(c.value(i));
+  Tensors sequences;
+  for (std::size_t i = 0; i < count; ++i) {
+    const Tensor x =
+        moveaxis(c[carried + i], axis_in(c.integers("scan_input_axes", count, 0)[i], c[carried + i].ndim()), 0);
+    sequences.push_back(c.integers("scan_input_directions", count, 0)[i] != 0 ? flip(x, 0) : x);
+    if (x.shape(0) != sequences.front().shape(0)) fail<ValueError>("its sequences differ in length");
+  }
+  std::vector<Tensors> scanned(body.outputs.size() - carried);
+  for (std::int64_t step = 0; step < sequences.front().shape(0).value(); ++step) {
+    for (const Tensor& sequence : sequences) state.push_back({sequence[step]});
+    const Values results = c.run(body, state);
+    end_step(step, results);
+    state = keep_carried(results, carried, scanned);
+  }
+  Tensors outputs = tensors_of(state);
+  for (std::size_t i = 0; i < scanned.size(); ++i) {
+    const bool backwards = c.integers("scan_output_directions", scanned.size(), 0)[i] != 0;
+    outputs.push_back(stacked(backwards ? Tensors(scanned[i].rbegin(), scanned[i].rend()) : scanned[i],
+                              body.outputs[carried + i], c.integers("scan_output_axes", scanned.size(), 0)[i]));
+  }
+  return outputs;
+}
+
+/// One direction of a recurrent layer.
+struct Direction {
+  const Call& call;
+  std::size_t index = 0;
+  Tensor recurrence;  ///< [gates * hidden, hidden]
+  Tensor bias;        ///< Of the recurrence.
+
+  /// Applies activation `i` of the `count` that each direction has.
+  [[nodiscard]] Tensor activate(const Tensor& x, std::size_t i, std::size_t count, std::string_view otherwise) const {
+    std::string_view name = otherwise;
+    if (call.has_attribute("activations")) {
+      const std::vector<std::string>& names = call.attribute("activations").texts;
+      if (index * count + i >= names.size()) fail<ValueError>("it has too few activations");
+      name = names[index * count + i];
+    }
+    return name == "Sigmoid" ? nn::sigmoid(x) : name == "Tanh" ? tanh(x) : nn::relu(x);
+  }
+
+  [[nodiscard]] Tensors recur(const Tensor& hidden, int gates) const {
+    return split(nn::linear(hidden, recurrence, bias), gates, {1});
+  }
+};
+
+/// Each takes the input's part of each gate and the state, and gives the next state.
+Tensors rnn_step(const Direction& d, const Tensors& x, const Tensors& state) {
+  return {d.activate(x[0] + d.recur(state[0], 1)[0], 0, 1, "Tanh")};
+}
+
+Tensors gru_step(const Direction& d, const Tensors& x, const Tensors& state) {
+  const Tensors h = d.recur(state[0], 3);
+  const Tensor update = d.activate(x[0] + h[0], 0, 2, "Sigmoid");
+  const Tensor reset = d.activate(x[1] + h[1], 0, 2, "Sigmoid");
+  const Tensor kept = d.call.flag("linear_before_reset") ? reset * h[2] : d.recur(reset * state[0], 3)[2];
+  return {(1 - update) * d.activate(x[2] + kept, 1, 2, "Tanh") + update * state[0]};
+}
+
+Tensors lstm_step(const Direction& d, const Tensors& x, const Tensors& state) {
+  const Tensors h = d.recur(state[0], 4);
+  const auto gate = [&](int i, const Tensor& cell) {
+    return d.activate(d.call.has(7) ? x[i] + h[i] + split(d.call[7][d.index], 3)[i] * cell : x[i] + h[i], 0, 3,
+                      "Sigmoid");
+  };
+  const Tensor cell = gate(2, state[1]) * state[1] + gate(0, state[1]) * d.activate(x[3] + h[3], 1, 3, "Tanh");
+  return {gate(1, cell) * d.activate(cell, 2, 3, "Tanh"), cell};
+}
+
+template <auto kStep, int kGates, std::size_t kStates>
+Tensors recurrent(const Call& c) {
+  const bool batch_first = c.flag("layout");
+  const auto turned = [&](const Tensor& x) { return batch_first ? swapaxes(x, 0, 1) : x; };
+  const Tensor x = turned(c[0]);
+  const std::int64_t length = x.shape(0).value();
+  const std::string direction = c.text("direction");
+  std::vector<Tensors> results(1 + kStates);
+  for (std::size_t index = 0; index < (direction == "bidirectional" ? 2 : 1); ++index) {
+    const Tensors biases = c.has(3) ? split(c[3][index], 2) : Tensors(2);
+    const Direction layer{c, index, c[2][index], biases[1]};
+    const Tensor projected = nn::linear(x, c[1][index], biases[0]);
+    if (!is_capturing()) eval(projected);
+    Tensors state;
+    for (std::size_t i = 0; i < kStates; ++i) {
+      state.push_back(c.has(5 + i) ? turned(c[5 + i])[index] : zeros({x.shape(1), c[2].shape(2)}, {x.dtype()}));
+    }
+    Tensors outputs(length);
+    for (std::int64_t step = 0; step < length; ++step) {
+      const std::int64_t time = direction == "reverse" || index == 1 ? length - 1 - step : step;
+      const Tensors next = kStep(layer, split(projected[time], kGates, {1}), state);
+      const auto within = [&](const Tensor& inside, const Tensor& past_end) {
+        return c.has(4) ? where(expand_dims(c[4], 1) > time, inside, past_end) : inside;
+      };
+      for (std::size_t i = 0; i < kStates; ++i) state[i] = within(next[i], state[i]);
+      outputs[time] = within(next[0], 0);
+      end_step(step, std::vector<const Tensor*>{&outputs[time], &state.front(), &state.back()});
+    }
+    results[0].push_back(stack(outputs));
+    for (std::size_t i = 0; i < kStates; ++i) results[1 + i].push_back(state[i]);
+  }
+  Tensors outputs{batch_first ? moveaxis(stack(results[0], {1}), 2, 0) : stack(results[0], {1})};
+  for (std::size_t i = 0; i < kStates; ++i) outputs.push_back(turned(stack(results[1 + i])));
+  return outputs;
+}
+
+Tensors linear_attention(const Call& c) {
+  const std::string rule = c.text("update_rule", "gated_delta");
+  const Size batch = c[0].shape(0);
+  const std::int64_t length = c[0].shape(1).value();
+  const Size states = c.integer("v_num_heads", 0) > 0 ? c.integer("v_num_heads") : c.integer("kv_num_heads");
+  const Size readers = states.at_least(c.integer("q_num_heads"));
+  const auto repeated = [](const Tensor& x, const Size& heads) {
+    return x.shape(1) == heads ? x : take(x, floor_divide(arange(heads), heads / x.shape(1)), {1});
+  };
+  // [batch, heads, size, 1]
+  const auto column = [&](std::size_t input, std::int64_t time, const Size& heads) {
+    return reshape(wide(c[input][{Slice{}, time}]), {batch, heads, c[input].shape(2) / heads, 1});
+  };
+  const Size key_size = c[1].shape(2) / c.integer("kv_num_heads");
+  const Size value_size = c[2].shape(2) / states;
+  const double given = c.real("scale", 0);
+  const double scale = given != 0 ? given : 1 / std::sqrt(static_cast<double>(key_size.value()));
+  const DType state_type = c[c.has(3) ? 3 : 0].dtype();
+  Tensor state = wide(c.input_or(3, zeros({batch, states, key_size, value_size}, {state_type})));
+  Tensors outputs{zeros({batch, 0, readers * value_size})};
+  Tensors history{zeros({batch, 0, states, key_size, value_size})};
+  for (std::int64_t time = 0; time < length; ++time) {
+    const Tensor key = repeated(column(1, time, c.integer("kv_num_heads")), states);
+    Tensor value = column(2, time, states).mT();
+    if (rule.starts_with("gated")) state = state * exp(column(4, time, states));
+    if (rule.ends_with("delta")) value = column(5, time, c[5].shape(2)) * (value - sum(state * key, {2, true}));
+    state = state + key * value;
+    const Tensor query = repeated(column(0, time, c.integer("q_num_heads")), readers);
+    outputs.push_back(reshape(sum(repeated(state, readers) * query, {2}) * scale, {batch, 1, readers * value_size}));
+    if (c.wants(2)) history.push_back(expand_dims(state, 1));
+    end_step(time, std::vector<const Tensor*>{&state, &outputs.back()});
+  }
+  return {astype(concat(outputs, {1}), c[0].dtype()), astype(state, state_type),
+          astype(concat(history, {1}), state_type)};
+}
+
+/// The low and the high end along each of two axes.
+using Box = std::array<std::pair<float, float>, 2>;
+
+Box box_of(const float* numbers, bool is_centered) {
+  Box box;
+  for (int i = 0; i < 2; ++i) {
+    const float half = numbers[2 + i] / 2;
+    box[i] = is_centered ? std::pair(numbers[i] - half, numbers[i] + half)
+                         : std::pair(std::min(numbers[i], numbers[2 + i]), std::max(numbers[i], numbers[2 + i]));
+  }
+  return box;
+}
+
+float intersection_over_union(const Box& a, const Box& b) {
+  const auto area = [](const Box& box) { return (box[0].second - box[0].first) * (box[1].second - box[1].first); };
+  float common = 1;
+  for (int i = 0; i < 2; ++i)
+    common *= std::max(std::min(a[i].second, b[i].second) - std::max(a[i].first, b[i].first), 0.0F);
+  return common > 0 ? common / (area(a) + area(b) - common) : 0;
+}
+
+/// On the host, since each choice depends on all before it.
+Tensor non_max_suppression(const Call& c) {
+  const Shape shape = c[1].shape();
+  if (shape.size() != 3 || c[0].shape() != Shape{shape[0], shape[2], 4})
+    fail<ValueError>("boxes and scores do not fit");
+  const auto threshold = [&](std::size_t input, double otherwise) {
+    return c.has(input) && c[input].size() == 1 ? c.reals_in(input).front() : otherwise;
+  };
+  const Reals numbers = c.reals_in(0);
+  const std::vector<float> corners(numbers.begin(), numbers.end());
+  const Reals scores = c.reals_in(1);
+  const std::int64_t most = c.has(2) ? c.size_in(2).value() : 0;
+  const double most_overlap = threshold(3, 0);
+  const double least_score = threshold(4, -HUGE_VAL);
+  const std::int64_t classes = shape[1].value();
+  const std::int64_t count = shape[2].value();
+  Integers selected;
+  for (std::int64_t row = 0; row < shape[0].value() * classes; ++row) {
+    const auto score = [&](std::int64_t i) { return scores[row * count + i]; };
+    Integers order;
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (score(i) > least_score) order.push_back(i);
+    }
+    std::ranges::sort(order, {}, [&](std::int64_t i) { return std::pair(-score(i), i); });
+    std::vector<Box> kept;
+    for (const std::int64_t i : order) {
+      if (std::ssize(kept) >= most) break;
+      const Box box = box_of(&corners[(row / classes * count + i) * 4], c.flag("center_point_box"));
+      const auto suppresses = [&](const Box& other) { return intersection_over_union(box, other) > most_overlap; };
+      if (std::ranges::any_of(kept, suppresses)) continue;
+      kept.push_back(box);
+      selected.insert(selected.end(), {row / classes, row % classes, i});
+    }
+  }
+  return asarray(selected, {selected.size() / 3, 3}, {.device = c[0].device()});
+}
+
+#define PELLUCID_RECURRENT "activations=Relu|Sigmoid|Tanh direction=bidirectional|forward|reverse hidden_size layout "
+
+constexpr Operator kOperators[] = {
+    {"GRU", PELLUCID_RECURRENT "linear_before_reset", recurrent<gru_step, 3, 1>},
+    {"If", "else_branch then_branch",
+     [](const Call& c) { return tensors_of(c.run(c.graph(is_true(c.value(0)) ? "then_branch" : "else_branch"), {})); }},
+    {"LSTM", PELLUCID_RECURRENT "input_forget=0", recurrent<lstm_step, 4, 2>},
+    {"LinearAttention",
+     "chunk_size kv_num_heads q_num_heads scale update_rule=delta|gated|gated_delta|linear v_num_heads",
+     linear_attention},
+    {"Loop", "body", loop},
+    {"NonMaxSuppression", "center_point_box", non_max_suppression},
+    {"RNN", PELLUCID_RECURRENT, recurrent<rnn_step, 1, 1>},
+    {"Scan", "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
+     scan},
+};
+
+#undef PELLUCID_RECURRENT
+
+}  // namespace
+
+Operators sequential_operators() { return kOperators; }
+
+}  // namespace pellucid::onnx

@@ -1,0 +1,259 @@
+"""ONNX models against ONNX Runtime, bad models and inputs, and the commands that take them."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+import pellucid as pel
+import pytest
+import torch
+import transformers
+from checkpoints import run_program
+from huggingface_hub import hf_hub_download
+
+import onnx
+from onnx import numpy_helper
+
+RANDOM = np.random.default_rng(0)
+
+
+def floats(*shape: int) -> np.ndarray:
+    return RANDOM.standard_normal(shape, dtype=np.float32)
+
+
+def write(folder: Path, text: str, opset: int = 17, **weights: np.ndarray) -> Path:
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in weights.items())
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def assert_agrees(model: pel.onnx.Model, path: Path | str, **inputs: np.ndarray) -> None:
+    expected = onnxruntime.InferenceSession(path).run(None, inputs)
+    for got, reference in zip(model(inputs).values(), expected, strict=True):
+        assert got.shape == reference.shape
+        np.testing.assert_allclose(got.numpy(), reference, rtol=0, atol=1e-4 * np.abs(reference).max(initial=0))
+
+
+def test_minilm_agrees_and_compiles_once_for_all_shapes() -> None:
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = pel.onnx.load(path, device="cpu")
+    assert [(info.name, info.dtype) for info in model.inputs][0] == ("input_ids", pel.int64)
+
+    def check(batch: int, length: int) -> None:
+        ids = RANDOM.integers(1000, 20000, (batch, length))
+        mask = (np.arange(length) < RANDOM.integers(1, length + 1, (batch, 1))).astype(np.int64)
+        assert_agrees(model, path, input_ids=ids, attention_mask=mask, token_type_ids=ids % 2)
+
+    check(2, 9)
+    with pel.forbid_compilation():
+        check(1, 1)
+        check(3, 40)
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)[0]
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.BertConfig(vocab_size=99, **SMALL),
+        transformers.ViTConfig(image_size=32, patch_size=8, **SMALL),
+        transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_exports_from_pytorch_need_one_capture(tmp_path: Path, config: transformers.PretrainedConfig) -> None:
+    is_text, path = config.model_type == "bert", tmp_path / "model.onnx"
+    first, *others = (RANDOM.integers(0, 99, (n, 4 + n)) if is_text else floats(n, 3, 32, 32) for n in (2, 3, 1))
+    module = FirstOutput(transformers.AutoModel.from_config(config)).eval()
+    axes = {"x": {0: "batch", 1: "length"} if is_text else {0: "batch"}}
+    torch.onnx.export(module, (torch.from_numpy(first),), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    model = pel.onnx.load(path, device="interp")
+    assert_agrees(model, path, x=first)
+    with pel.forbid_compilation():
+        for x in others:
+            assert_agrees(model, path, x=x)
+
+
+def test_a_convolutional_network_serves_every_batch_from_several_threads(tmp_path: Path, device: str) -> None:
+    text = """net (float[n, 3, 12, 12] x) => (float[n, 5] y) {
+        a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w)
+        b = BatchNormalization(a, scale, shift, shift, scale)
+        c = Relu(b)
+        d = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(c)
+        e = Conv<group = 4, auto_pad = "SAME_UPPER">(d, depthwise)
+        f = Add(e, c)
+        g = GlobalAveragePool(f)
+        h = Flatten(g)
+        y = Gemm<transB = 1>(h, head)
+    }"""
+    weights = {"w": floats(4, 3, 3, 3), "depthwise": floats(4, 1, 2, 2), "head": floats(5, 4)}
+    path = write(tmp_path, text, scale=np.abs(floats(4)), shift=floats(4), **weights)
+    model = pel.onnx.load(path, device=device)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda x: assert_agrees(model, path, x=x), [floats(n, 3, 12, 12) for n in (1, 2, 3)]))
+    x = pel.asarray(floats(2, 3, 12, 12), device=device)
+    doubled = pel.jit(lambda x: model({"x": x})["y"] * 2)
+    np.testing.assert_allclose(doubled(x).numpy(), 2 * model({"x": x})["y"].numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (11, "y = Softmax<axis = 1>(x)"),
+        (13, "y = Softmax<axis = 1>(x)"),
+        (7, "y = Clip<min = -0.5, max = 0.25>(x)"),
+        (7, 'y = Upsample<mode = "linear", scales = [1.0, 1.0, 2.0, 1.5]>(x)'),
+        (9, "y = Slice<starts = [1], ends = [-1], axes = [3]>(x)"),
+        (10, "y = Pad<pads = [0, 0, 1, -1, 0, 0, 0, 2], value = 3.0>(x)"),
+        (11, "a = ReduceSum<axes = [1]>(x) b = Squeeze<axes = [1]>(a) y = Unsqueeze<axes = [0]>(b)"),
+        (11, "a, y = Split<axis = -1, split = [1, 3]>(x)"),
+        (17, "s = Shape(x) t = Slice(s, last, far, zero, back) y = Reshape(x, t)"),
+        (17, "s = Shape<start = -1>(x) y = Slice(x, zero, s, zero)"),
+        (17, "y = Slice(x, far, far, last, back)"),
+    ],
+)
+def test_operators_mean_what_their_opset_says(tmp_path: Path, opset: int, body: str) -> None:
+    constants = {"last": [-1], "back": [-1], "zero": [0], "far": [-(2**63)]}
+    text = f"g (float[n, 2, h, 4] x) => (float[?, ?, ?, ?] y) {{ {body} }}"
+    path = write(tmp_path, text, opset, **{name: np.array(value) for name, value in constants.items() if name in body})
+    model = pel.onnx.load(path, device="interp")
+    for shape in [(5, 2, 3, 4), (1, 2, 2, 4)]:
+        assert_agrees(model, path, x=floats(*shape))
+
+
+def test_a_model_can_be_differentiated(tmp_path: Path) -> None:
+    x, w = floats(2, 3), floats(3, 4)
+    path = write(tmp_path, "g (float[n, 3] x) => (float[n, 4] y) { a = MatMul(x, w) y = LogSoftmax(a) }", w=w)
+    model = pel.onnx.load(path, device="interp")
+    gradient = pel.grad(lambda x: pel.sum(model({"x": x})["y"]))(pel.asarray(x, device="interp"))
+    expected = torch.func.grad(lambda x: torch.log_softmax(x @ torch.from_numpy(w), -1).sum())(torch.from_numpy(x))
+    np.testing.assert_allclose(gradient.numpy(), expected.numpy(), atol=1e-5)
+
+
+def test_local_functions_take_attributes_and_defaults(tmp_path: Path) -> None:
+    text = """g (float[3] x) => (float[3] y) { a = local.leak<slope = 0.25>(x) y = local.leak(a) }
+        <domain: "local", opset_import: ["": 17]>
+        leak<slope: float = 0.5>(x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }"""
+    y = pel.onnx.load(write(tmp_path, text), device="interp")({"x": np.float32([-8, 0, 8])})["y"]
+    assert y.tolist() == [-1, 0, 8]
+
+
+def test_values_that_decide_a_shape_run_without_jit_and_say_so(tmp_path: Path) -> None:
+    path = write(tmp_path, "g (float[n] x) => (int64[1, ?] y) { a = Relu(x) y = NonZero(a) }")
+    model = pel.onnx.load(path, device="interp")
+    pel.record_decisions()
+    for n in (7, 12):
+        assert_agrees(model, path, x=floats(n))
+    decisions = [decision.chose for decision in pel.decisions() if decision.site == "onnx"]
+    pel.stop_recording_decisions()
+    assert decisions == ["running it without jit"]
+
+
+def test_one_error_lists_all_that_is_not_supported(tmp_path: Path) -> None:
+    text = """g (float[2, 2] x, int64[1, 2] i) => (float[2, 2] y) {
+        a = Det(x) b = local.Mine(x) c = Cast<to = 8>(x) y = ScatterND<reduction = "max">(x, i, a)
+    }"""
+    with pytest.raises(pel.ValueError, match="not supported: .*Det.*local.Mine.*Cast with to=.*reduction=.max"):
+        pel.onnx.load(write(tmp_path, text))
+    with pytest.raises(pel.ValueError, match="opset 6"):
+        pel.onnx.load(write(tmp_path, "g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=6))
+
+
+ADD = "g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { y = Add(a, b) }"
+
+
+def test_wrong_inputs_name_what_was_expected(tmp_path: Path) -> None:
+    path, a = write(tmp_path, ADD), floats(3, 2)
+    for inputs, dims, message in [
+        ({"a": a}, {}, r"b. is missing.*b: float32\[n, 2\]"),
+        ({"a": a, "b": a, "c": a}, {}, "c. is no input"),
+        ({"a": a, "b": a.astype(np.float64)}, {}, r"b: float32\[n, 2\], but got float64"),
+        ({"a": a, "b": a.T}, {}, r"but got the shape \[2, 3\]"),
+        ({"a": a, "b": a[:2]}, {}, "n is 3 in the input .a., but 2 in .b."),
+        ({"a": a, "b": a}, {"n": 4}, r"a: float32\[4, 2\]"),
+        ({"a": a, "b": a}, {"n": pel.Dim("n", max=2)}, r"n is 3.*\[0, 2\]"),
+        ({"a": a, "b": a}, {"m": 4}, "The named ones are: n"),
+    ]:
+        with pytest.raises(pel.Error, match=message):
+            pel.onnx.load(path, device="interp", dims=dims)(inputs)
+
+
+def test_a_file_that_is_cut_short_is_an_error(tmp_path: Path) -> None:
+    path = write(tmp_path, "g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=floats(2))
+    whole = path.read_bytes()
+    for length in range(whole.rindex(b"y")):
+        path.write_bytes(whole[:length])
+        with pytest.raises(pel.FileError, match="model.onnx is not a valid ONNX model"):
+            pel.onnx.load(path, device="interp")
+
+
+def test_external_data_may_be_linked_but_not_named_outside_the_folder(tmp_path: Path) -> None:
+    blobs, snapshot, w = tmp_path / "blobs", tmp_path / "snapshot", floats(20000)
+    blobs.mkdir()
+    snapshot.mkdir()
+    model = onnx.load(write(tmp_path, "g (float[1] x) => (float[20000] y) { y = Mul(x, w) }", w=w))
+    onnx.save(model, blobs / "1", save_as_external_data=True, location="weights")
+    (blobs / "weights").rename(blobs / "2")
+    (snapshot / "model.onnx").symlink_to("../blobs/1")
+    (snapshot / "weights").symlink_to("../blobs/2")
+    y = pel.onnx.load(snapshot / "model.onnx", device="cpu")({"x": np.float32([2])})["y"]
+    np.testing.assert_array_equal(y.numpy(), 2 * w)
+
+    (snapshot / "short").write_bytes(w.tobytes()[:-1])
+    for location, message in [("../blobs/2", "not inside"), (os.fspath(blobs / "2"), "not inside"), ("short", "short")]:
+        model.graph.initializer[0].external_data[0].value = location
+        (snapshot / "other.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(pel.FileError, match=message):
+            pel.onnx.load(snapshot / "other.onnx")
+
+
+@pytest.mark.parametrize(
+    ("version", "order", "dtype"), [((1, 0), "C", "<f4"), ((2, 0), "F", ">f4"), ((3, 0), "F", "<f4")]
+)
+def test_run_reads_and_writes_npy(tmp_path: Path, version: tuple[int, int], order: str, dtype: str) -> None:
+    a, file = floats(3, 2), tmp_path / "a.npy"
+    with file.open("wb") as stream:
+        np.lib.format.write_array(stream, np.asarray(a, dtype, order=order), version)
+    command = [
+        "run",
+        write(tmp_path, ADD),
+        "--input",
+        f"a={file}",
+        "--input",
+        f"b={file}",
+        "--output",
+        tmp_path / "out",
+    ]
+    result = run_program(*command, "--device", "cpu")
+    assert result.stdout == f"{tmp_path}/out/y.npy: float32[3, 2]\n", result.stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "out/y.npy"), a + a, strict=True)
+
+    file.write_bytes(file.read_bytes()[:-1])
+    result = run_program(*command)
+    assert result.returncode == 1 and "a.npy is cut short" in result.stderr
+
+
+def test_the_other_commands_take_an_onnx_file(tmp_path: Path) -> None:
+    model = [write(tmp_path, ADD), "--shape", "a=5x2", "--json"]
+    bench = json.loads(run_program("bench", *model, "--seconds", 0).stdout)
+    assert [(each["name"], each["kernels_launched"]) for each in bench["workloads"]] == [("run", 1)]
+    assert json.loads(run_program("verify", *model).stdout)["workloads"][0]["launches"][0]["elements"] == 10
+    assert run_program("explain", *model).returncode == 0
+    assert run_program("compile", *model, "--target", "sm_90a", "--output", tmp_path / "out").returncode == 0
+    assert len(list((tmp_path / "out").glob("*.cu"))) == 1
