@@ -70,10 +70,12 @@ int bench(const Arguments& arguments) {
   for (const Workload& workload : workloads) {
     const Timing timing = measure(workload, arguments.seconds);
     const auto milliseconds = [](double seconds) { return fmt::format("{:.3f}", seconds * 1e3); };
-    table += fmt::format(kRow, workload.name, workload.tokens, milliseconds(timing.first_call),
-                         milliseconds(timing.median()), milliseconds(timing.calls.front()),
-                         fmt::format("{:.1f}", static_cast<double>(workload.tokens) / timing.median()), timing.launches,
-                         timing.compiled);
+    const auto of_tokens = [&](const std::string& text) { return workload.tokens > 0 ? text : "-"; };
+    table +=
+        fmt::format(kRow, workload.name, of_tokens(std::to_string(workload.tokens)), milliseconds(timing.first_call),
+                    milliseconds(timing.median()), milliseconds(timing.calls.front()),
+                    of_tokens(fmt::format("{:.1f}", static_cast<double>(workload.tokens) / timing.median())),
+                    timing.launches, timing.compiled);
     rows.emplace_back()
         .text("name", workload.name)
         .integer("tokens", workload.tokens)
