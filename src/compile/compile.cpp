@@ -40,8 +40,9 @@ CompiledKernel compile_kernel(const schedule::Step& step, const Target& target, 
   note(options, "tile", tile_spec(), tiled.grid);
   Nodes buffers = step.slots;
   buffers.insert(buffers.end(), tiled.workspaces.begin(), tiled.workspaces.end());
-  CompiledKernel kernel{
-      .kernel = step.kernel, .tile = tiled.grid, .program = lower::lower(tiled.grid, buffers, target)};
+  CompiledKernel kernel{.kernel = step.kernel,
+                        .tile = tiled.grid,
+                        .program = lower::lower(tiled.grid, buffers, target, options.after_pass)};
   verify_program(kernel.program, "lower");
   kernel.source = render::render(kernel.program, target);
 

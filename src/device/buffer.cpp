@@ -60,7 +60,12 @@ void Allocator::read_file(const Allocation& to, std::size_t offset, int file, st
 
 Buffer::Buffer(Device& device, std::int64_t size, DType dtype, const BufferSpec& spec,
                std::shared_ptr<const void> owner)
-    : device_(&device), size_(size), dtype_(dtype), bytes_(bytes_of(size, dtype)), spec_(spec), owner_(std::move(owner)) {
+    : device_(&device),
+      size_(size),
+      dtype_(dtype),
+      bytes_(bytes_of(size, dtype)),
+      spec_(spec),
+      owner_(std::move(owner)) {
   if (spec.external == nullptr) return;
   memory_ = {spec.external, bytes_, spec};
   address_ = spec.external;

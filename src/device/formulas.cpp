@@ -8,12 +8,19 @@ Formulas::Formulas(const ir::Nodes& symbols) : initial_(symbols.size()) {
   for (std::uint32_t i = 0; i < symbols.size(); ++i) places_.emplace(symbols[i], i);
 }
 
+std::uint32_t Formulas::add_symbol(const ir::Node& symbol) {
+  const auto [entry, added] = places_.emplace(symbol, static_cast<std::uint32_t>(initial_.size()));
+  if (added) initial_.emplace_back();
+  return entry->second;
+}
+
 std::uint32_t Formulas::add(const ir::Node& expression) {
   for (const ir::Node& node : ir::toposort(expression, [&](const ir::Node& each) { return !places_.contains(each); })) {
     if (places_.contains(node)) continue;
     const auto place = static_cast<std::uint32_t>(initial_.size());
     if (ir::is_arithmetic(node.op())) {
-      Step step{node.op(), node.dtype(), node.sources().back().dtype(), static_cast<std::uint8_t>(node.size()), place, {}};
+      Step step{node.op(), node.dtype(), node.sources().back().dtype(), static_cast<std::uint8_t>(node.size()), place,
+                {}};
       for (std::size_t i = 0; i < node.size(); ++i) step.sources.at(i) = places_.at(node[i]);
       steps_.push_back(step);
     } else if (!node.is(ir::Op::Const)) {

@@ -16,7 +16,10 @@ class Formulas {
   using Values = std::vector<ir::Scalar>;
 
   /// Symbol i is value i.
-  explicit Formulas(const ir::Nodes& symbols);
+  explicit Formulas(const ir::Nodes& symbols = {});
+
+  /// Returns where the caller puts the value of one more symbol.
+  std::uint32_t add_symbol(const ir::Node& symbol);
 
   /// Returns where the expression will be among the values.
   std::uint32_t add(const ir::Node& expression);

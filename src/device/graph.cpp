@@ -69,7 +69,8 @@ void LaunchGraph::replay(std::size_t begin, std::size_t end) {
 double LaunchGraph::time(std::size_t step) {
   check_bound(step);
   const Step& each = steps_[step];
-  if (!each.program || each.call.blocks <= 0) return device_->backend().time([&] { replay(step, step + 1); }, std::nullopt);
+  if (!each.program || each.call.blocks <= 0)
+    return device_->backend().time([&] { replay(step, step + 1); }, std::nullopt);
   ++counting::kernels_launched;
   return device_->backend().time([&] { each.program->loaded().launch(each.call); }, std::nullopt);
 }

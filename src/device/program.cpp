@@ -14,7 +14,8 @@ LruCache<std::string, PipelineStats>& loaded_kernels() {
   return *instance;
 }
 
-void check_argument(const AdmittedKernel& admitted, std::size_t slot, const BufferPtr& buffer, const ir::Bindings& scalars) {
+void check_argument(const AdmittedKernel& admitted, std::size_t slot, const BufferPtr& buffer,
+                    const ir::Bindings& scalars) {
   const ir::Program& program = admitted.program();
   const ir::Node& param = program.buffers[slot];
   const Device& device = admitted.device();
@@ -67,7 +68,8 @@ std::optional<double> DeviceProgram::operator()(std::span<const BufferPtr> buffe
   const std::int64_t blocks = ir::evaluate(program.blocks, scalars).integer();
   call.blocks = options.blocks.value_or(blocks);
   if (call.blocks < 0 || call.blocks > blocks || call.blocks % program.cluster != 0) {
-    fail<ValueError>("{} runs up to {} blocks in clusters of {}, not {}", program.name, blocks, program.cluster, call.blocks);
+    fail<ValueError>("{} runs up to {} blocks in clusters of {}, not {}", program.name, blocks, program.cluster,
+                     call.blocks);
   }
   for (std::size_t slot = 0; slot < buffers.size(); ++slot) {
     check_argument(admitted(), slot, buffers[slot], scalars);
@@ -100,7 +102,8 @@ std::vector<DeviceProgram> compile_programs(std::span<const AdmittedKernel> kern
     device.backend().prepare(kernels[i], *loaded);
     KernelStats stats = device.renderer().stats(modules[i]->report, program.name);
     loaded->add_stats(stats);
-    loaded_kernels().insert(device.name() + " " + program.name, {device.name(), program.name, program.local_bytes, stats});
+    loaded_kernels().insert(device.name() + " " + program.name,
+                            {device.name(), program.name, program.local_bytes, stats});
     programs.push_back(DeviceProgram(std::make_shared<DeviceProgram::State>(
         DeviceProgram::State{kernels[i], modules[i], std::move(loaded), std::move(stats)})));
   }

@@ -101,7 +101,8 @@ Device& best_device() {
 Device& named_default(const std::string& name) {
   try {
     Device& named = device(name);
-    publish({.site = "device", .op = "the default device", .chose = named.name(), .because = "PELLUCID_DEVICE names it"});
+    publish(
+        {.site = "device", .op = "the default device", .chose = named.name(), .because = "PELLUCID_DEVICE names it"});
     return named;
   } catch (const DeviceError& error) {
     fail<DeviceError>("PELLUCID_DEVICE={}: {}", name, error.what());

@@ -126,7 +126,8 @@ void ReusingAllocator::shrink_to(std::size_t bytes) noexcept {
       const std::lock_guard lock(mutex_);
       std::erase_if(bins_, [](const auto& bin) { return bin.second.empty(); });
       if (stats_.cached - arena_bytes_ <= bytes) return;
-      auto& oldest = std::ranges::min_element(bins_, {}, [](const auto& bin) { return bin.second.front().age; })->second;
+      auto& oldest =
+          std::ranges::min_element(bins_, {}, [](const auto& bin) { return bin.second.front().age; })->second;
       evicted = oldest.front().memory;
       oldest.pop_front();
       stats_.cached -= evicted.bytes;

@@ -10,7 +10,8 @@
 namespace pellucid {
 namespace {
 
-// A program that queues more calls than this without reading anything waits once, which also bounds what a buffer carries.
+// A program that queues more calls than this without reading anything waits once, which also bounds what a buffer
+// carries.
 constexpr std::size_t kSlots = 256;
 constexpr std::size_t kSlotBytes = 64;
 

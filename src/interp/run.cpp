@@ -54,7 +54,6 @@ Handler tile_handler(Op op) {
     case Op::Release:
     case Op::Turn:
     case Op::Barrier:
-    case Op::Prefetch:
     case Op::MmaWait: return do_nothing;
     case Op::Launch: return launch_index;
     case Op::If: return branch;
@@ -72,7 +71,6 @@ Handler program_handler(Op op) {
     case Op::Local:
     case Op::View:
     case Op::EndIf:
-    case Op::Prefetch:
     case Op::SetRegisters: return do_nothing;
     case Op::Launch: return launch_index;
     case Op::If: return branch;

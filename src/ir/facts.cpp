@@ -127,6 +127,9 @@ Node derive_shape(const Node::Data& node) {
     case Op::Update:
     case Op::Scatter:
     case Op::Call:
+    case Op::Copy:
+    case Op::Shard:
+    case Op::AllReduce:
     case Op::Scan:
     case Op::Sort: return that_of(0);
     case Op::Permute: {

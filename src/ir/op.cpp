@@ -11,13 +11,13 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "const", "symbol", "bind", "tuple", "buffer", "param", "neg", "floor", "sqrt", "exp", "exp2", "log", "sin",
     "cos", "tanh", "erf", "add", "sub", "mul", "div", "floor_div", "mod", "pow", "max", "min", "and", "or", "xor",
     "shl", "shr", "lt", "le", "eq", "fma", "where", "cast", "narrow", "bitcast", "iota", "reshape", "expand",
-    "permute", "slice", "concat", "gather", "update", "scatter", "call", "reduce", "scan", "sort", "attend",
-    "range", "index", "load", "store", "check_index", "group", "kernel", "grid", "launch", "block", "for", "if",
-    "tile", "element", "map", "fold", "view", "copy_in", "copy_out", "mma", "ring", "produce", "consume", "release",
-    "turn", "end", "else", "end_if", "local", "register", "vector", "extract", "shuffle", "exchange", "barrier",
-    "prefetch", "signal_init", "signal_arrive", "signal_expect", "signal_wait", "team_sync", "team_arrive",
-    "bulk_load", "bulk_store", "bulk_wait", "proxy_fence", "mma_fence", "mma_issue", "mma_commit", "mma_wait",
-    "set_registers",
+    "permute", "slice", "concat", "gather", "update", "scatter", "call", "device", "copy", "shard", "all_reduce",
+    "reduce", "scan", "sort", "attend", "range", "index", "load", "store", "check_index", "group", "kernel", "grid",
+    "launch", "block", "for", "if", "tile", "element", "map", "fold", "view", "copy_in", "copy_out", "mma", "ring",
+    "produce", "consume", "release", "turn", "end", "else", "end_if", "local", "register", "vector", "extract",
+    "shuffle", "exchange", "barrier", "signal_init", "signal_arrive", "signal_expect", "signal_wait", "team_sync",
+    "team_arrive", "bulk_load", "bulk_store", "bulk_wait", "proxy_fence", "mma_fence", "mma_issue", "mma_commit",
+    "mma_wait", "set_registers",
 });
 // clang-format on
 static_assert(kNames.size() == kOpCount);

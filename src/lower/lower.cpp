@@ -12,17 +12,22 @@ namespace pellucid::lower {
 
 using namespace ir;
 
-Program lower(const Node& grid, const Nodes& buffers, const Target& target) {
+Program lower(const Node& grid, const Nodes& buffers, const Target& target, const Observer& after_pass) {
+  const auto pass = [&](std::string_view name, Node result) {
+    if (after_pass) after_pass(name, result);
+    return result;
+  };
   RuleSet math = half_route_rules() + (target.math_library ? approximation_rules() : polynomial_rules());
   if (!target.half_conversions) math = math + half_conversion_rules();
 
   Storage storage(target);
   Rewriter simplify(simplify_rules());
-  const Node pipelined = pipeline(rewrite(grid, math), storage, target);
+  const Node pipelined = pass("pipeline", pipeline(pass("math", rewrite(grid, math)), storage, target));
   const auto& info = pipelined.as<GridInfo>();
   const Context context{target, storage, simplify, Node(Op::Launch, DType::Index, {grid[1]}, LaunchAxis::Block),
                         thread_number(info.threads)};
-  const Node body = choose_widths(simplify(lower_tiles(pipelined[0], context)), target);
+  const Node per_thread = pass("threads", simplify(lower_tiles(pipelined[0], context)));
+  const Node body = pass("widths", choose_widths(per_thread, target));
 
   Program program{.name = info.name,
                   .instructions = linearize(body),

@@ -66,8 +66,7 @@ class CPrinter final : public Printer {
       node.is(Op::Load) ? print_load(node) : print_store(node);
     } else if (node.is(Op::Launch)) {
       alias(node, "block");
-    } else if (node.is(Op::Prefetch)) {
-      line("__builtin_prefetch({} + {});", name(node[0][0]), name(node[0]));
+
     } else if (node.is(Op::Extract)) {
       define(node, fmt::format("{}[{}]", name(node[0]), node.number()));
     } else if (node.is(Op::Vector)) {

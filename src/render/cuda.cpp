@@ -38,7 +38,7 @@ class CudaPrinter final : public Printer {
     for (std::size_t i = 0; i < program().views.size(); ++i)
       parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
     const std::string instructions = body();
-    
+
     const std::string cluster =
         program().cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", program().cluster) : "";
     return fmt::format(

@@ -237,7 +237,7 @@ std::string Printer::scalar(const Node& node, const Strings& sources) {
     case Op::FloorDiv: return integer_division(node, a, b);
     case Op::Mod:
       if (!is_float(dtype)) return integer_division(node, a, b);
-      return fmt::format("{0} == 0 ? {1}(0, {2}) : ({0} < 0) != ({2} < 0) ? {0} + {2} : {0}", call("fmod"),
+      return fmt::format("{0} == 0 ? {1}({0}, {2}) : ({0} < 0) != ({2} < 0) ? {0} + {2} : {0}", call("fmod"),
                          math_function("copysign", dtype), b);
     case Op::Max:
     case Op::Min:

@@ -1,10 +1,9 @@
 #include "schedule/prepare.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <numeric>
 
+#include "base/fail.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
@@ -61,6 +60,8 @@ class Preparer {
   }
 
   Node rewrite(const Node& node) {
+    if (node.is(Op::Device))
+      fail<ValueError>("compile: a graph lies on one device, and cannot place a tensor on {}", node.as<std::string>());
     if (node.is(Op::Call)) return node.as<std::string>() == "attention" ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
     if (!node.is(Op::Reduce)) return node;

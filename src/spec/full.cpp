@@ -17,11 +17,23 @@ SpecRule lowered_with_untyped_indices() {
           }};
 }
 
+/// Pipelining gives a ring's tile its stage, and a copy into it its signal, as one more source.
+SpecRule pipelined(std::string name, Op op, rules::Test is_added) {
+  return {std::move(name), Pattern(op), [is_added](const Match& m) {
+            const Nodes& sources = m.root().sources();
+            const bool legal = sources.size() > 1 && is_added(sources.back()) &&
+                               accepts(tile_spec(), m.root().with_sources({sources.begin(), sources.end() - 1}));
+            return legal ? Answer::Accept : Answer::Pass;
+          }};
+}
+
 }  // namespace
 
 const Spec& full_spec() {
   static const Spec spec("full", {legal_at(tensor_spec()), legal_at(kernel_spec()), legal_at(tile_spec()),
-                                  legal_at(program_spec()), lowered_with_untyped_indices()});
+                                  legal_at(program_spec()), lowered_with_untyped_indices(),
+                                  pipelined("a ring's tile at one of its stages", Op::Tile, rules::is_whole),
+                                  pipelined("a copy in that reports to a signal", Op::CopyIn, rules::is_address)});
   return spec;
 }
 

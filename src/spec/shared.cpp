@@ -113,8 +113,7 @@ Rules memory_rules() {
                 return is_void(n) && (n.size() == 2 || (n.size() == 3 && is_gate(n[2], n[1].lanes()))) &&
                        is_value(n[1]) && n[1].rank() == 0 && reaches(n[0], n[1].type());
               }),
-      require("a prefetch takes an address", {Op::Prefetch},
-              [](const Node& n) { return is_void(n) && takes(n, {is_address}); }),
+
   };
 }
 

@@ -76,6 +76,28 @@ bool scatters_rows(const Node& n) {
          may_be_equal(n[1].shape()[0], n[2].shape()[0]);
 }
 
+/// Whether a value is followed by a group of devices that is not empty and names none twice.
+bool is_placed(const Node& n) {
+  const auto once = [&](const Node& source) { return std::ranges::count(n.sources(), source) == 1; };
+  return takes(n, {is_value, is<Op::Device>}, is<Op::Device>) && keeps_type(n) &&
+         std::ranges::all_of(n.sources(), once);
+}
+
+Rules placement_rules() {
+  return {
+      require("a device has a name", {Op::Device},
+              [](const Node& n) {
+                const auto* name = argument<std::string>(n);
+                return name != nullptr && !name->empty() && is_void(n) && n.size() == 0;
+              }),
+      require("a copy goes to a group of devices", {Op::Copy}, is_placed),
+      require("a shard splits one of its axes over a group of devices", {Op::Shard},
+              [](const Node& n) { return is_placed(n) && has_axis(n); }),
+      require("an all-reduce combines over a group of devices", {Op::AllReduce},
+              [](const Node& n) { return is_placed(n) && is_reduction(n); }),
+  };
+}
+
 Rules tensor_rules() {
   return {
       require("a buffer has a device, a shape and an element type", {Op::Buffer},
@@ -154,7 +176,8 @@ Rules movement_rules() {
 
 const Spec& tensor_spec() {
   using namespace rules;
-  static const Spec spec = Spec("tensor", Rules{no_vectors()} + tensor_rules() + movement_rules()) + shared_spec();
+  static const Spec spec =
+      Spec("tensor", Rules{no_vectors()} + tensor_rules() + placement_rules() + movement_rules()) + shared_spec();
   return spec;
 }
 

@@ -90,7 +90,7 @@ void Replay::find_sources() {
   const auto add = [&](int variable, int axis, const Node& symbol) {
     if (!symbol.is(Op::Symbol)) return;
     const bool first = std::ranges::count(sources_, symbol, &Source::symbol) == 0;
-    sources_.push_back({variable, axis, scalars_.add(symbol), first, symbol});
+    sources_.push_back({variable, axis, static_cast<int>(scalars_.add_symbol(symbol)), first, symbol});
   };
   for (int i = 0; i < std::ssize(trace_.variables); ++i) {
     const Node& stand_in = trace_.variables[i].stand_in.node;
@@ -240,7 +240,7 @@ Replay::Outcome Replay::gather(const CellLock& lock, Arguments arguments, Call& 
 }
 
 void Replay::check(Call& call) const {
-  call.registers = scalars_.initial_registers();
+  call.registers = scalars_.initial();
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     const Source& source = sources_[i];
     const auto& symbol = source.symbol.as<ir::SymbolInfo>();
@@ -249,7 +249,7 @@ void Replay::check(Call& call) const {
       fail<ValueError>("{}: {} is both {} and {}", name_, symbol.name, earlier, call.sizes[i]);
     }
   }
-  scalars_.run(call.registers);
+  scalars_.evaluate(call.registers);
   for (std::size_t i = 0; i < assumptions_.size(); ++i) {
     if (call.registers[assumptions_[i]].bits != 0) continue;
     std::string values;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "device/formulas.h"
 #include "pellucid/tensor/graph.h"
 #include "tensor/capture.h"
-#include "tensor/scalar_program.h"
 
 namespace pellucid {
 
@@ -29,7 +29,7 @@ class Replay {
   const Executable& executable() const;
 
  private:
-  using Registers = ScalarProgram::Registers;
+  using Registers = Formulas::Values;
 
   /// A value that each call produces.
   struct Output {
@@ -76,7 +76,7 @@ class Replay {
   Numerics callers_policy_;
   std::size_t argument_count_ = 0;
 
-  ScalarProgram scalars_;
+  Formulas scalars_;
   std::vector<Source> sources_;
   std::vector<int> assumptions_;
   std::vector<int> integer_results_;

@@ -12,6 +12,7 @@
 #include "pellucid/base/error.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/scalar.h"
+#include "pellucid/spec/stages.h"
 
 namespace pellucid {
 namespace {
@@ -203,7 +204,39 @@ std::vector<CudaCase> cuda_cases() {
   };
 }
 
-class Nvrtc : public ::testing::TestWithParam<CudaCase> {};
+class WithNvrtc : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      nvrtc_ = cuda::Nvrtc::open();
+    } catch (const DeviceError& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  std::optional<cuda::Nvrtc> nvrtc_;
+};
+
+TEST_F(WithNvrtc, EveryArithmeticOpCompilesInEveryTypeThatItTakes) {
+  for (int type = 0; type < static_cast<int>(DType::Index); ++type) {
+    const auto dtype = static_cast<DType>(type);
+    Nodes outputs;
+    for (int op = static_cast<int>(Op::Neg); op <= static_cast<int>(Op::Fma); ++op) {
+      for (Nodes sources; sources.size() < 3;) {
+        sources.push_back(input(static_cast<int>(sources.size()), dtype, {2}));
+        if (const Node node = ir::apply(static_cast<Op>(op), sources); accepts(tensor_spec(), node))
+          outputs.push_back(node);
+      }
+    }
+    for (int to = 0; to < static_cast<int>(DType::Index); ++to)
+      outputs.push_back(cast(input(0, dtype, {2}), static_cast<DType>(to)));
+    std::string source;
+    for (const CompiledKernel& kernel : compiled(outputs, "sm_80").kernels) source += kernel.source;
+    EXPECT_NO_THROW(std::ignore = nvrtc_->compile(source, "sm_80")) << name_of(dtype);
+  }
+}
+
+class Nvrtc : public WithNvrtc, public ::testing::WithParamInterface<CudaCase> {};
 
 INSTANTIATE_TEST_SUITE_P(Hopper, Nvrtc, ::testing::ValuesIn(cuda_cases()),
                          [](const auto& info) { return info.param.name; });
@@ -214,13 +247,8 @@ TEST_P(Nvrtc, CompilesOneKernelWithoutSpillsOrSerialisedProducts) {
   const CompiledKernel& kernel = result.kernels[0];
   for (const std::string& instruction : GetParam().instructions)
     EXPECT_NE(kernel.source.find(instruction), std::string::npos) << instruction;
-  std::optional<cuda::Nvrtc> nvrtc;
-  try {
-    nvrtc = cuda::Nvrtc::open();
-  } catch (const DeviceError& error) {
-    GTEST_SKIP() << error.what();
-  }
-  const KernelStats stats = cuda::stats_in_report(nvrtc->compile(kernel.source, "sm_90a").report, kernel.program.name);
+
+  const KernelStats stats = cuda::stats_in_report(nvrtc_->compile(kernel.source, "sm_90a").report, kernel.program.name);
   EXPECT_EQ(stats.spill_bytes, 0);
   EXPECT_EQ(stats.stack_bytes, 0);
   EXPECT_EQ(stats.warnings, "");

@@ -76,10 +76,9 @@ constexpr std::string_view kTile = R"(
 %loop = for (%r, %map)
 %fold = fold (%out, %out) {reduce axes=[0]}
 %barrier = barrier {scope block}
-%hint = prefetch (%word)
 %back = copy_out (%out, %view, [0, 0])
 %if = if (true, %back)
-%all = block (%produce, %consume, %turn, %wait, %release, %loop, %fold, %barrier, %hint, %if)
+%all = block (%produce, %consume, %turn, %wait, %release, %loop, %fold, %barrier, %if)
 grid (%all, 1) {grid})";
 
 constexpr std::string_view kProgram = R"(threads 128
@@ -107,7 +106,6 @@ if (%first)
   bulk_load (%in, %view, %signal, 0:int32, 0:int32) {1}
   signal_arrive (%signal)
 else
-  prefetch (%in)
 end_if
 barrier {scope block}
 set_registers {64}

@@ -30,6 +30,8 @@ constexpr std::string_view kNames = R"(
 %store_r = store (%at_r, %f)
 %group = group (%store)
 %group_r = group (%store_r)
+%cpu = device {"CPU"}
+%other = device {"CPU:1"}
 %ring = ring {ring depth=2}
 %held = tile float32 {tile id=0 rows=2 columns=3}
 %column = tile float32 {tile id=1 rows=2 columns=1}
@@ -76,7 +78,6 @@ const std::vector<Pair> kShared{
     {"index float32 (%p, 1)", "index float32 (%p, %f)"},
     {"load float32x2 (%wide, %v, %mask)", "load float32 (%at, %f, %i)"},
     {"store (%at, %v, %mask)", "store (%at, %i)"},
-    {"prefetch (%at)", "prefetch (%f)"},
     {"range int32 (%i) {0}", "range index (%i) {0}"},
     {"end (%r)", "end (%i)"},
     {"launch int32 (%i) {axis block}", "launch int32 (%n) {axis block}"},
@@ -92,6 +93,11 @@ const std::vector<Pair> kTensor{
     {"buffer int8 ([2]) {buffer id=1 device=\"cpu\"}", "buffer int8 ([2]) {buffer id=2}"},
     {"bind index (%n, 8)", "bind index (%n, 9)"},
     {"call float32 (%x, %y) {\"f\"}", "call int32 (%x, %y) {\"f\"}"},
+    {"device {\"CUDA\"}", "device {\"\"}"},
+    {"copy float32 (%x, %cpu)", "copy float32 (%x)"},
+    {"copy float32 (%x, %cpu, %other)", "copy float32 (%x, %cpu, %cpu)"},
+    {"shard float32 (%x, %cpu, %other) {1}", "shard float32 (%x, %cpu, %other) {2}"},
+    {"all_reduce float32 (%x, %cpu, %other) {reduce op=add}", "all_reduce float32 (%x) {reduce op=add}"},
     {"iota index ([%n])", "iota index ([2, 2])"},
     {"update float32 (%x, %x, [0, 2]) {[1, -1]}", "update float32 (%x, %x, [0, 1]) {[1, 1]}"},
     {"scatter float32 (%x, %k, %x) {reduce op=store}", "scatter float32 (%x, %k, %y) {reduce op=store}"},

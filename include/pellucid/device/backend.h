@@ -94,14 +94,14 @@ class NativeGraph {
 };
 
 struct BackendTraits {
-  std::string description;      ///< The hardware, in words.
-  std::string renderer_switch;  ///< The environment variable that picks a renderer by name, if any.
-  bool host_memory = false;     ///< Addresses are the host's own.
-  bool queues = false;          ///< Work may still run when the call that queued it returns. It runs in order.
-  bool graphs = false;          ///< record() is implemented.
+  std::string description;        ///< The hardware, in words.
+  std::string renderer_switch;    ///< The environment variable that picks a renderer by name, if any.
+  bool host_memory = false;       ///< Addresses are the host's own.
+  bool queues = false;            ///< Work may still run when the call that queued it returns. It runs in order.
+  bool graphs = false;            ///< record() is implemented.
   bool evaluates_graphs = false;  ///< evaluate() is implemented, and is used in place of compiled kernels.
   std::size_t alignment = 1;      ///< Of every buffer that a kernel is passed.
-  int siblings = 1;  ///< How many numbered devices the back end has, this one included.
+  int siblings = 1;               ///< How many numbered devices the back end has, this one included.
 };
 
 class Backend {

@@ -65,6 +65,12 @@ enum class Op : std::uint8_t {
             ///< or combined with it (Add, Mul, Max, Min), in the order of i.
   Call,     ///< (definition, arguments...) {name}. Has the value of its definition. The name may select a schedule.
 
+  // ---- Tensor stage: placement. compile() takes the part of a graph that lies on one device, so it refuses these.
+  Device,     ///< {name}
+  Copy,       ///< (x, Devices...): x, whole, on each of the devices.
+  Shard,      ///< (x, Devices...) {axis}: x, with one piece along the axis on each of the devices.
+  AllReduce,  ///< (x, Devices...) {ReduceInfo}: each device's own x combined, on all of them.
+
   // ---- Reductions. Their op is Add, Mul, Max or Min, and their type is never a 16-bit float.
   Reduce,  ///< Tensor: (x, shape) {ReduceInfo}, where reduced axes keep extent 1.
            ///< Kernel: (value, ranges...) {ReduceInfo}, which binds the ranges, also if they are in use around it.
@@ -119,7 +125,6 @@ enum class Op : std::uint8_t {
   Shuffle,   ///< (a, b) {Ints}: lane i is lane picks[i] of a followed by b.
   Exchange,  ///< (value) {mask}: the value of the subgroup's thread whose lane number is this one's XOR the mask.
   Barrier,   ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
-  Prefetch,  ///< (address). A hint, also in the tile stage. The address may lie outside its buffer.
 
   // ---- Program stage: asynchronous hardware. A signal is an element of a uint64 Local that counts arrivals and
   // bytes in phases, as PTX's mbarrier does.
