@@ -172,7 +172,11 @@ const RuleSet& approximation_rules() {
   const auto rough = [](const Match& m) { return std::holds_alternative<Accuracy>(m.root().argument()); };
   static const RuleSet rules({
       {"rough-exp", Pattern(Op::Exp, {x}), Fidelity::Rounding,
-       [=](const Match& m) { return rough(m) ? apply(Op::Exp2, {m[x] * std::numbers::log2e}, Accuracy::Half) : keep; }},
+       [=](const Match& m) {  // The approximation gives no subnormals, which bfloat16 has, but the square of its root
+                              // does.
+         const Node root = apply(Op::Exp2, {m[x] * (std::numbers::log2e / 2)}, Accuracy::Half);
+         return rough(m) ? root * root : keep;
+       }},
       {"rough-erf", Pattern(Op::Erf, {x}), Fidelity::Rounding,
        [=](const Match& m) {
          const Node slope = polynomial(minimum(m[x] * m[x], 12.25), {1.12814259, 0.10408429, -0.00178828806});

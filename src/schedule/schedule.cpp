@@ -14,7 +14,8 @@ namespace {
 
 using namespace ir;
 
-bool has_accuracy(Op op) { return (op >= Op::Exp && op <= Op::Erf) || op == Op::Div; }
+/// A rough Exp2 may flush a result that bfloat16 can hold, so only lowering and the families ask for one.
+bool has_accuracy(Op op) { return (op >= Op::Exp && op <= Op::Erf && op != Op::Exp2) || op == Op::Div; }
 
 /// Inside a kernel a 16-bit float is held as a float32, so only a cast or a store rounds it.
 Node widen(const Node& value) { return cast(value, widened(value.dtype())); }
