@@ -74,7 +74,7 @@ class CPrinter final : public Printer {
     } else if (node.is(Op::Shuffle)) {
       Strings arguments = names(node.sources());
       for (const std::int64_t pick : node.as<Ints>()) arguments.push_back(std::to_string(pick));
-      define(node, fmt::format("__builtin_shufflevector({})", join(arguments)));
+      define(node, fmt::format("__builtin_shufflevector({})", joined(arguments)));
     } else if (is_arithmetic(node.op()) && node.lanes() > 1) {
       print_arithmetic(node);
     } else {
@@ -93,7 +93,7 @@ class CPrinter final : public Printer {
     const bool uniform = std::ranges::count(node.sources(), node[0]) == node.lanes();
     // Subtracting zero changes no value, not even a zero's sign.
     define(node, uniform ? fmt::format("{} - ({}){{0}}", lanes[0], type_name(node.type()))
-                         : fmt::format("{{{}}}", join(lanes)));
+                         : fmt::format("{{{}}}", joined(lanes)));
   }
 
   /// A helper for an access that is gated by lane, which never touches memory behind a closed gate.
@@ -178,7 +178,7 @@ class CPrinter final : public Printer {
                                          "fma_{0} __builtin_elementwise_fma\n"
                                          "{1}#else\n#define fma_{0}(a, b, c) (a * b + c)\n#endif",
                                          vector, native));
-    return fmt::format("fma_{}({})", vector, join(names(node.sources())));
+    return fmt::format("fma_{}({})", vector, joined(names(node.sources())));
   }
 
   /// GCC converts a vector to one of twice its size in halves, with four instructions where one will do.

@@ -44,7 +44,7 @@ class CudaPrinter final : public Printer {
     return fmt::format(
         "{}\nextern \"C\" __global__ __launch_bounds__({}, 1){} void {}({}) {{\n"
         "  extern __shared__ __align__(1024) char local[];\n{}{}}}\n",
-        prelude(), program().threads, cluster, program().name, join(parameters),
+        prelude(), program().threads, cluster, program().name, joined(parameters),
         has_roles_ ? "  const u32 local_start = __cvta_generic_to_shared(local);\n" : "", instructions);
   }
 
@@ -100,7 +100,7 @@ class CudaPrinter final : public Printer {
       inputs.push_back(fmt::format("\"{}\"({})", constraint(source), name(source)));
     }
     define(node, "");
-    line(R"(asm("{} {};" : "={}"({}) : {});)", text, join(operands), constraint(node), name(node), join(inputs));
+    line(R"(asm("{} {};" : "={}"({}) : {});)", text, joined(operands), constraint(node), name(node), joined(inputs));
   }
 
   bool print_native(const Node& node) {
@@ -146,7 +146,7 @@ class CudaPrinter final : public Printer {
     Strings parts;
     for (int i = 0; i < count; ++i)
       parts.push_back(fmt::format("(u32)(u{}){} << {}", 8 * size_of(dtype), lane(i), 8 * size_of(dtype) * i));
-    return join(parts, " | ");
+    return joined(parts, " | ");
   }
 
   std::string packed(const Node& vector) {
@@ -160,7 +160,7 @@ class CudaPrinter final : public Printer {
       const std::string bits = reinterpret(name(vector[first]), vector.dtype(), DType::UInt64);
       words.insert(words.end(), {"(u32)" + bits, "(u32)(" + bits + " >> 32)"});
     }
-    return words.size() == 1 ? words[0] : "{" + join(words) + "}";
+    return words.size() == 1 ? words[0] : "{" + joined(words) + "}";
   }
 
   std::string extracted(const Node& node) {
@@ -177,7 +177,7 @@ class CudaPrinter final : public Printer {
   }
 
   void effect(const std::string& text, const Strings& inputs = {}) {
-    line(R"(asm volatile("{}" :: {} : "memory");)", text, join(inputs));
+    line(R"(asm volatile("{}" :: {} : "memory");)", text, joined(inputs));
   }
 
   static std::string input(const std::string& value) { return fmt::format(R"("r"((u32)({})))", value); }
@@ -239,7 +239,7 @@ class CudaPrinter final : public Printer {
       inputs.push_back(input(name(node[i])));
     }
     const std::string copy = fmt::format("cp.async.bulk.tensor.{}d", coordinates.size());
-    const std::string box = fmt::format("[%1, {{{}}}]", join(coordinates));
+    const std::string box = fmt::format("[%1, {{{}}}]", joined(coordinates));
     if (!loads) {
       effect(fmt::format("{}.global.shared::cta.bulk_group {}, [%0]; cp.async.bulk.commit_group;", copy, box), inputs);
       return;
@@ -294,7 +294,7 @@ class CudaPrinter final : public Printer {
         slots.push_back(next());
         list.push_back(fmt::format(R"("{}"({}[{}]))", constraint, name(address[0]), address[1].number() + i));
       }
-      return "{" + join(slots, ",") + "}";
+      return "{" + joined(slots, ",") + "}";
     };
     const auto operand = [&](std::string constraint) {
       std::string slot = next();
@@ -311,8 +311,8 @@ class CudaPrinter final : public Printer {
                                                   : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
     line(
         R"(asm volatile("{{ .reg .pred add; setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8}; }}" : {9} : {10});)",
-        accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes, join(outputs),
-        join(inputs));
+        accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes, joined(outputs),
+        joined(inputs));
   }
 
   bool print_matrix(const Node& node) {

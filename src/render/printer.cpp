@@ -29,12 +29,6 @@ std::string real_literal(double value, DType dtype) {
 
 }  // namespace
 
-std::string join(const Strings& parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) text.append(&part == parts.data() ? "" : separator).append(part);
-  return text;
-}
-
 std::string Printer::body() {
   open_scope();
   for (const Node& node : program_.instructions) {
@@ -223,7 +217,7 @@ std::string Printer::scalar(const Node& node, const Strings& sources) {
   const std::string& a = sources.front();
   const std::string& b = sources.back();
   const auto call = [&](std::string_view function) {
-    return fmt::format("{}({})", math_function(function, dtype), join(sources));
+    return fmt::format("{}({})", math_function(function, dtype), joined(sources));
   };
   const std::string wide = may_wrap(node) ? fmt::format("({})", unsigned_type(dtype)) : "";
   switch (op) {

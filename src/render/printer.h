@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/join.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/ir/program.h"
 
@@ -13,8 +14,6 @@ namespace pellucid::render {
 
 using ir::Node;
 using Strings = std::vector<std::string>;
-
-std::string join(const Strings& parts, std::string_view separator = ", ");
 
 /// Prints what the languages of the C family share: scopes, loops, scalar arithmetic and plain memory accesses.
 /// A dialect adds its vectors, its hardware and its entry point.
