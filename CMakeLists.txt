@@ -21,6 +21,10 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
+# fmt's headers alone: src/base/format.cpp holds its compiled part.
+add_library(pellucid_fmt INTERFACE)
+target_include_directories(pellucid_fmt SYSTEM INTERFACE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_definitions(pellucid_fmt INTERFACE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_COMPILE_DEFINITIONS>)
 # From this version on, <fmt/core.h> declares fmt::format only when asked to.
 if(fmt_VERSION VERSION_GREATER_EQUAL 12.2)
   add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)
@@ -35,7 +39,7 @@ add_library(pellucid_core ${PELLUCID_CORE_SOURCES})
 add_library(pellucid::core ALIAS pellucid_core)
 target_compile_features(pellucid_core PUBLIC cxx_std_20)
 target_include_directories(pellucid_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(pellucid_core PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(pellucid_core PRIVATE $<BUILD_INTERFACE:pellucid_fmt> Threads::Threads ${CMAKE_DL_LIBS})
 
 set_source_files_properties(src/runtime/explain.cpp PROPERTIES COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")
 
@@ -55,7 +59,7 @@ target_include_directories(pellucid SYSTEM PRIVATE
   ${PELLUCID_CURL_HEADERS} ${PELLUCID_PCRE2_HEADERS} ${PELLUCID_UTF8PROC_HEADERS})
 target_link_libraries(pellucid
   PUBLIC pellucid_core
-  PRIVATE fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+  PRIVATE $<BUILD_INTERFACE:pellucid_fmt> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
     ${PELLUCID_PCRE2} ${PELLUCID_UTF8PROC} ${CMAKE_DL_LIBS})
 # Inside a shared library, their symbols must not meet those of another copy in the process.
 target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8proc.a)

@@ -3,7 +3,7 @@ find_package(CLI11 REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(pellucid_cli ${sources})
 set_target_properties(pellucid_cli PROPERTIES OUTPUT_NAME pellucid RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-target_link_libraries(pellucid_cli PRIVATE pellucid fmt::fmt CLI11::CLI11)
+target_link_libraries(pellucid_cli PRIVATE pellucid pellucid_fmt CLI11::CLI11)
 install(TARGETS pellucid_cli)
 
 # Optimising CLI11 would cost build time, and parsing a command line is quick anyway.

@@ -121,6 +121,8 @@ Node derive_shape(const Node::Data& node) {
     case Op::Concat: return given(0);
     case Op::Reshape:
     case Op::Expand:
+    case Op::AllGather:
+    case Op::ReduceScatter:
     case Op::Reduce: return given(1);
     case Op::Slice: return given(2);
     case Op::Gather: return that_of(1);
@@ -130,6 +132,7 @@ Node derive_shape(const Node::Data& node) {
     case Op::Copy:
     case Op::Shard:
     case Op::AllReduce:
+    case Op::Broadcast:
     case Op::Scan:
     case Op::Sort: return that_of(0);
     case Op::Permute: {

@@ -12,6 +12,7 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "cos", "tanh", "erf", "add", "sub", "mul", "div", "floor_div", "mod", "pow", "max", "min", "and", "or", "xor",
     "shl", "shr", "lt", "le", "eq", "fma", "where", "cast", "narrow", "bitcast", "iota", "reshape", "expand",
     "permute", "slice", "concat", "gather", "update", "scatter", "call", "device", "copy", "shard", "all_reduce",
+    "all_gather", "reduce_scatter", "broadcast",
     "reduce", "scan", "sort", "attend", "range", "index", "load", "store", "check_index", "group", "kernel", "grid",
     "launch", "block", "for", "if", "tile", "element", "map", "fold", "view", "copy_in", "copy_out", "mma", "ring",
     "produce", "consume", "release", "turn", "end", "else", "end_if", "local", "register", "vector", "extract",

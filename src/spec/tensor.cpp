@@ -83,6 +83,12 @@ bool is_placed(const Node& n) {
          std::ranges::all_of(n.sources(), once);
 }
 
+/// The same for a collective that changes the first extent.
+bool is_placed_in_pieces(const Node& n) {
+  return takes(n, {is_value, is_shape, is<Op::Device>}, is<Op::Device>) && keeps_type(n) && n.rank() >= 1 &&
+         may_be_equal(n[0].shape(), n.shape(), 0);
+}
+
 Rules placement_rules() {
   return {
       require("a device has a name", {Op::Device},
@@ -95,6 +101,11 @@ Rules placement_rules() {
               [](const Node& n) { return is_placed(n) && has_axis(n); }),
       require("an all-reduce combines over a group of devices", {Op::AllReduce},
               [](const Node& n) { return is_placed(n) && is_reduction(n); }),
+      require("an all-gather joins along the first axis", {Op::AllGather}, is_placed_in_pieces),
+      require("a reduce-scatter splits the first axis", {Op::ReduceScatter},
+              [](const Node& n) { return is_placed_in_pieces(n) && is_reduction(n); }),
+      require("a broadcast names the member that sends", {Op::Broadcast},
+              [](const Node& n) { return is_placed(n) && argument<std::int64_t>(n) != nullptr && n.number() >= 0; }),
   };
 }
 

@@ -66,10 +66,14 @@ enum class Op : std::uint8_t {
   Call,     ///< (definition, arguments...) {name}. Has the value of its definition. The name may select a schedule.
 
   // ---- Tensor stage: placement. compile() takes the part of a graph that lies on one device, so it refuses these.
-  Device,     ///< {name}
-  Copy,       ///< (x, Devices...): x, whole, on each of the devices.
-  Shard,      ///< (x, Devices...) {axis}: x, with one piece along the axis on each of the devices.
-  AllReduce,  ///< (x, Devices...) {ReduceInfo}: each device's own x combined, on all of them.
+  Device,  ///< {name}
+  Copy,    ///< (x, Devices...): x, whole, on each of the devices.
+  Shard,   ///< (x, Devices...) {axis}: x, with one piece along the axis on each of the devices.
+  // The collectives. Each member of a group has an x of its own. The one Device "world" stands for all processes.
+  AllReduce,      ///< (x, Devices...) {ReduceInfo}: the members' x combined, on all of them.
+  AllGather,      ///< (x, shape, Devices...): the members' x joined along the first axis, on all of them.
+  ReduceScatter,  ///< (x, shape, Devices...) {ReduceInfo}: member i gets piece i, along the first axis, of AllReduce.
+  Broadcast,      ///< (x, Devices...) {member}: that member's x, on all of them.
 
   // ---- Reductions. Their op is Add, Mul, Max or Min, and their type is never a 16-bit float.
   Reduce,  ///< Tensor: (x, shape) {ReduceInfo}, where reduced axes keep extent 1.
