@@ -51,6 +51,7 @@ class Hasher {
   void one(const MmaInfo& x) {
     add(x.instruction, x.m, x.n, x.k, x.a_transposed, x.b_transposed, x.a_panel, x.b_panel);
   }
+  void one(const FragmentInfo& x) { add(x.id, x.use, x.rows, x.columns); }
   void one(const StorageInfo& x) { add(x.id, x.size, x.offset); }
 
   std::uint64_t state_ = 0x243f6a8885a308d3ULL;

@@ -14,13 +14,14 @@ inline constexpr std::string_view kVersion = "1";
 /// The word that opens each alternative of Argument. The first few are told apart by their spelling.
 inline constexpr auto kTags =
     std::to_array<std::string_view>({"", "", "", "", "", "accuracy", "axis", "scope", "symbol", "buffer", "reduce",
-                                     "grid", "tile", "layout", "view", "ring", "mma", "storage"});
+                                     "grid", "tile", "layout", "view", "ring", "mma", "storage", "fragment"});
 static_assert(kTags.size() == std::variant_size_v<Argument>);
 
 constexpr auto words(Accuracy) { return std::to_array<std::string_view>({"half"}); }
 constexpr auto words(LaunchAxis) { return std::to_array<std::string_view>({"block", "thread"}); }
 constexpr auto words(Scope) { return std::to_array<std::string_view>({"subgroup", "block", "cluster"}); }
-constexpr auto words(Space) { return std::to_array<std::string_view>({"registers", "shared"}); }
+constexpr auto words(Space) { return std::to_array<std::string_view>({"registers", "shared", "fragments"}); }
+constexpr auto words(FragmentUse) { return std::to_array<std::string_view>({"a", "b", "accumulator"}); }
 constexpr auto words(bool) { return std::to_array<std::string_view>({"false", "true"}); }
 
 template <class T>
@@ -83,6 +84,13 @@ void fields(MmaInfo& x, auto& field) {
   field("b_transposed", x.b_transposed);
   field("a_panel", x.a_panel);
   field("b_panel", x.b_panel);
+}
+
+void fields(FragmentInfo& x, auto& field) {
+  field("id", x.id);
+  field("use", x.use);
+  field("rows", x.rows);
+  field("columns", x.columns);
 }
 
 void fields(StorageInfo& x, auto& field) {

@@ -50,7 +50,7 @@ bool is_address_in(const Node& node, Op storage) {
 bool is_value(const Node& node) {
   const Op op = node.op();
   return node.dtype() != DType::Void && !is_address(node) && op != Op::Tile && op != Op::View && op != Op::Local &&
-         op != Op::Register;
+         op != Op::Register && op != Op::Fragment;
 }
 
 bool is_shape(const Node& node) {

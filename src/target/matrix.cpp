@@ -4,8 +4,8 @@ namespace pellucid {
 
 const MatrixRow* resolve_matrix(std::span<const MatrixRow> rows, DType a, DType b, DType accumulator) {
   for (const MatrixRow& row : rows) {
-    const bool takes_operands = row.scope == MatrixScope::Thread || (row.operand == a && row.operand == b);
-    if (row.accumulator == accumulator && takes_operands) return &row;
+    const bool takes_operands = row.scope == MatrixScope::Thread || (row.operand == a && row.b_operand() == b);
+    if (row.accumulator == accumulator && takes_operands && !row.tf32) return &row;
   }
   return nullptr;
 }

@@ -18,7 +18,12 @@ enum class LaunchAxis : std::uint8_t { Block, Thread };
 
 enum class Scope : std::uint8_t { Subgroup, Block, Cluster };
 
-enum class Space : std::uint8_t { Registers, Shared };
+/// A tile of Fragments lies in a matrix unit's opaque registers. It can only be filled with a constant, be the
+/// accumulator of an Mma, and be unpacked.
+enum class Space : std::uint8_t { Registers, Shared, Fragments };
+
+/// The part that a matrix plays in accumulator += a b.
+enum class FragmentUse : std::uint8_t { A, B, Accumulator };
 
 /// For an integer symbol, what the compiler may assume and every call checks.
 struct SymbolInfo {
@@ -92,6 +97,15 @@ struct MmaInfo {
   bool operator==(const MmaInfo&) const = default;
 };
 
+/// An `a` is [m, k], a `b` is [k, n] and an accumulator is [m, n].
+struct FragmentInfo {
+  int id = 0;
+  FragmentUse use = FragmentUse::Accumulator;
+  int rows = 0;
+  int columns = 0;
+  bool operator==(const FragmentInfo&) const = default;
+};
+
 struct StorageInfo {
   int id = 0;
   std::int64_t size = 0;    ///< In elements of the node's type.
@@ -99,8 +113,8 @@ struct StorageInfo {
   bool operator==(const StorageInfo&) const = default;
 };
 
-using Argument =
-    std::variant<std::monostate, std::int64_t, double, Ints, std::string, Accuracy, LaunchAxis, Scope, SymbolInfo,
-                 BufferInfo, ReduceInfo, GridInfo, TileInfo, Layout, ViewInfo, RingInfo, MmaInfo, StorageInfo>;
+using Argument = std::variant<std::monostate, std::int64_t, double, Ints, std::string, Accuracy, LaunchAxis, Scope,
+                              SymbolInfo, BufferInfo, ReduceInfo, GridInfo, TileInfo, Layout, ViewInfo, RingInfo,
+                              MmaInfo, StorageInfo, FragmentInfo>;
 
 }  // namespace pellucid::ir

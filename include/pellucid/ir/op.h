@@ -112,6 +112,7 @@ enum class Op : std::uint8_t {
   CopyOut,  ///< (Tile, View, origin Tuple). Writes a register tile to the view, except outside its extents.
   Mma,      ///< (accumulator Tile, a Tile, b Tile, accumulate) {MmaInfo}: accumulator = a b, plus itself if
             ///< `accumulate`. It may run in the background until an MmaWait.
+  Unpack,   ///< (register Tile, Tile of fragments). Copies the second to the first, which has the same layout.
   Ring,     ///< {RingInfo}. A queue from the statements that fill tiles to those that use them.
   Produce,  ///< (Ring, body). The body fills the ring's tiles for one step. Pipelining runs it ahead of the rest.
   Consume,  ///< (Ring). From here on, the ring's tiles are those of its next step.
@@ -129,6 +130,25 @@ enum class Op : std::uint8_t {
   Shuffle,   ///< (a, b) {Ints}: lane i is lane picks[i] of a followed by b.
   Exchange,  ///< (value) {mask}: the value of the subgroup's thread whose lane number is this one's XOR the mask.
   Barrier,   ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
+
+  // ---- Program stage: a subgroup's matrices. Every thread of a whole subgroup runs these together, and with the same
+  // sources except in LoadMatrices. Element (r, c) of a matrix in a Param or Local lies at its address + r * pitch + c,
+  // or if it is transposed at its address + c * pitch + r. The address and the pitch are multiples of 16 bytes, or of
+  // the bytes of a stored row if those are fewer. Only a Barrier orders these accesses with those of single threads.
+  Fragment,       ///< {FragmentInfo}. A variable that holds one matrix, spread over a subgroup in an unknown way.
+  FragmentFill,   ///< (Fragment, scalar)
+  FragmentLoad,   ///< (Fragment, address, pitch) {1 if transposed, else 0}
+  FragmentStore,  ///< (address, accumulator Fragment, pitch) {1 if transposed, else 0}
+  FragmentMma,    ///< (accumulator, a, b) {MmaInfo}: accumulator += a b, done before the next instruction. Integers
+                  ///< wrap. The sources are three Fragments, or three Register addresses: see fragment_layout().
+  LoadMatrices,  ///< (Register address, Local address) {Ints count, transposed}. Loads 1, 2 or 4 matrices of eight rows
+                 ///< of 16 bytes. Thread 8 i + r gives the address of row r of matrix i. Thread t gets 4 bytes of each:
+                 ///< word t % 4 of row t / 4, after the matrix has been transposed as 16-bit elements if it is to be.
+
+  // ---- Program stage: a thread's own copies in the background
+  AsyncCopy,    ///< (Local address, Param address, gate) {4, 8 or 16 bytes}. Copies zeros where the gate is false.
+  AsyncCommit,  ///< Closes a group of AsyncCopies.
+  AsyncWait,    ///< {groups}. Waits until at most that many of this thread's groups still run.
 
   // ---- Program stage: asynchronous hardware. A signal is an element of a uint64 Local that counts arrivals and
   // bytes in phases, as PTX's mbarrier does.

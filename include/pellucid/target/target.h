@@ -7,11 +7,12 @@
 
 #include "pellucid/base/dtype.h"
 #include "pellucid/target/matrix.h"
+#include "pellucid/target/numerics.h"
 
 namespace pellucid {
 
 /// The source language that a target's programs are rendered in.
-enum class Language : std::uint8_t { C, Cuda };
+enum class Language : std::uint8_t { C, Cuda, Metal, SpirV };
 
 /// An engine that copies boxes of strided arrays in the background.
 struct CopyEngine {
@@ -47,6 +48,14 @@ struct Target {
 
   CopyEngine copy_engine;
   std::vector<MatrixRow> matrix;  ///< Best first.
+
+  int architecture = 0;  ///< As its vendor counts: 80 for sm_80, 7 for Apple7. 0 where there is no such number.
+  int max_buffers = 0;   ///< The most buffers that a kernel may take, or 0 for any number.
+  std::vector<DType> missing_types;  ///< Element types that its language lacks.
+  bool async_copies = false;         ///< A thread can copy from global to Local memory in the background.
+  bool matrix_loads = false;         ///< A subgroup can load the operands of a matrix instruction with LoadMatrices.
+
+  Numerics numerics;  ///< No fact of the machine: compile() sets it from its options, for the passes to read.
 };
 
 /// The description of a typical machine of that kind. A device overwrites what it can measure, such as
