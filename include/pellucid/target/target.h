@@ -51,9 +51,10 @@ struct Target {
 
   int architecture = 0;  ///< As its vendor counts: 80 for sm_80, 7 for Apple7. 0 where there is no such number.
   int max_buffers = 0;   ///< The most buffers that a kernel may take, or 0 for any number.
-  std::vector<DType> missing_types;  ///< Element types that its language lacks.
-  bool async_copies = false;         ///< A thread can copy from global to Local memory in the background.
-  bool matrix_loads = false;         ///< A subgroup can load the operands of a matrix instruction with LoadMatrices.
+  std::vector<DType> missing_types;   ///< Element types that its language lacks.
+  bool async_copies = false;          ///< A thread can copy from global to Local memory in the background.
+  bool matrix_loads = false;          ///< A subgroup can load the operands of a matrix instruction with LoadMatrices.
+  std::vector<std::string> features;  ///< What its language makes optional and the machine has.
 
   Numerics numerics;  ///< No fact of the machine: compile() sets it from its options, for the passes to read.
 };
