@@ -126,6 +126,7 @@ Node derive_shape(const Node::Data& node) {
     case Op::Reduce: return given(1);
     case Op::Slice: return given(2);
     case Op::Gather: return that_of(1);
+    case Op::After:
     case Op::Update:
     case Op::Scatter:
     case Op::Call:
@@ -135,6 +136,12 @@ Node derive_shape(const Node::Data& node) {
     case Op::Broadcast:
     case Op::Scan:
     case Op::Sort: return that_of(0);
+    case Op::Output: {
+      const auto* slot = std::get_if<std::int64_t>(&node.argument);
+      const bool named =
+          slot != nullptr && !sources.empty() && *slot >= 0 && *slot + 1 < std::ssize(sources[0].sources());
+      return named ? sources[0][*slot + 1].shape_node() : Node();
+    }
     case Op::Permute: {
       const auto* order = std::get_if<Ints>(&node.argument);
       if (order == nullptr || sources.empty()) return {};

@@ -73,7 +73,7 @@ Node moved(Op op, const Node& x, Nodes shape) {
 bool is_view(const Node& node) { return node.op() >= Op::Reshape && node.op() <= Op::Slice; }
 
 bool is_invertible(const Node& view) {
-  return view.is(Op::Reshape) || view.is(Op::Permute) || (view.is(Op::Expand) && view.shape() == view[0].shape());
+  return view.is(Op::Expand) ? view.shape() == view[0].shape() : !view.is(Op::Slice);
 }
 
 Nodes sliced_coordinates(const Node& starts, const Ints& steps, const Nodes& coordinates) {

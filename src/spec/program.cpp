@@ -28,6 +28,18 @@ bool copies_box(const Node& n, std::size_t first) {
          n[0].dtype() == n[1][0].dtype() && n.size() == first + n[1][2].size();
 }
 
+bool is_atomic(const Node& n) {
+  const auto* info = argument<ReduceInfo>(n);
+  if (info == nullptr || !is_void(n) || !takes(n, {is_address, is_scalar, is_address}, is_scalar)) return false;
+  const Op op = info->op;
+  const bool combines = op == Op::Add || (op >= Op::Max && op <= Op::Xor) || op == Op::Store || op == Op::Eq;
+  const DType dtype = n[0].dtype();
+  return combines && n.size() == (op == Op::Eq ? 4U : 3U) && !is_address_in(n[0], Op::Register) &&
+         is_address_in(n[2], Op::Register) &&
+         std::ranges::all_of(n.sources(), [&](const Node& x) { return x.type() == dtype; }) &&
+         (is_float(dtype) ? dtype == DType::Float32 && op == Op::Add : size_of(dtype) >= 4);
+}
+
 Rules refusals() {
   return {
       require("a program has no movement", ops_between(Op::Reshape, Op::Gather), never),
@@ -70,6 +82,10 @@ Rules thread_rules() {
               }),
       require("an exchange keeps its value's type", {Op::Exchange},
               [](const Node& n) { return takes(n, {is_value}) && has_number(n, 0) && n[0].type() == n.type(); }),
+      require("a value from another lane keeps its type", {Op::FromLane},
+              [](const Node& n) { return takes(n, {is_scalar, is_whole}) && n[0].type() == n.type(); }),
+      require("an atomic combines a shared word of 32 or 64 bits, and keeps the old one in a register", {Op::Atomic},
+              is_atomic),
   };
 }
 

@@ -125,6 +125,16 @@ Rules tensor_rules() {
               [](const Node& n) {
                 return argument<std::string>(n) != nullptr && takes(n, {is_value}, is_value) && keeps_type(n);
               }),
+      require("a custom kernel has a text, scalars and tensors", {Op::Custom},
+              [](const Node& n) {
+                return argument<std::string>(n) != nullptr && is_void(n) &&
+                       takes(n, {is<Op::Tuple>, is_value}, is_value);
+              }),
+      require("an output names a tensor of a custom kernel", {Op::Output},
+              [](const Node& n) {
+                return takes(n, {is<Op::Custom>}) && has_number(n, 0) && n.number() + 1 < std::ssize(n[0].sources()) &&
+                       n.type() == n[0][n.number() + 1].type();
+              }),
       require("an iota counts along one axis", {Op::Iota},
               [](const Node& n) { return takes(n, {is_shape}) && n.rank() == 1 && n.dtype() == DType::Index; }),
       require("an update writes a slice", {Op::Update},
@@ -163,6 +173,8 @@ Rules movement_rules() {
                          return is_constant(from, 1) || may_be_equal(from, to);
                        });
               }),
+      require("an after has the type of its first source", {Op::After},
+              [](const Node& n) { return takes(n, {is_value}, is_value) && keeps_type(n); }),
       require("a permute names each axis once", {Op::Permute},
               [](const Node& n) {
                 const auto* order = argument<Ints>(n);

@@ -72,7 +72,7 @@ std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kep
   return found;
 }
 
-Tiled contract(Contraction product, const Target& target) {
+Tiled contract(Contraction product, const Target& target, const Planner& planner) {
   if (contiguous_bytes(product.group, product.m) > contiguous_bytes(product.group, product.n)) {
     std::swap(product.m, product.n);
     std::swap(product.a, product.b);
@@ -95,8 +95,8 @@ Tiled contract(Contraction product, const Target& target) {
     row = resolve_matrix(target.matrix, sum, sum, sum);
   }
   decision.chose = row->name;
-  Tiled tiled =
-      target.max_threads == 1 ? contract_blocked(product, *row, target) : contract_resident(product, *row, target);
+  Tiled tiled = target.max_threads == 1 ? contract_blocked(product, *row, target, planner)
+                                        : contract_resident(product, *row, target, planner);
   tiled.decisions.insert(tiled.decisions.begin(), decision);
   return tiled;
 }

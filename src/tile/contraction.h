@@ -29,11 +29,11 @@ bool worth_tiling(DType accumulator, const Node& rows, const Node& columns);
 std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kept, const Node& group = ir::tuple({}));
 
 /// Tiles a contraction with the best row of the target's matrix table that can take its operands.
-Tiled contract(Contraction product, const Target& target);
+Tiled contract(Contraction product, const Target& target, const Planner& planner);
 
 /// The two programs of the family. The second is for blocks of one thread.
-Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target);
-Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target);
+Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
+Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
 
 /// The product on a row of thread scope: adds a(row, k) * b(k, column) to a register tile for each k below `depth`.
 void multiply_in_registers(Builder& builder, const Node& accumulator, const ir::Operand& depth, const MapBody& a,

@@ -73,6 +73,28 @@ Plan make_plan(const Contraction& product, const MatrixRow& row, const Target& t
   return plan;
 }
 
+Plans alternatives(const Plan& usual, const MatrixRow& row, const Target& target) {
+  const int widest = row.max_n / row.n;
+  const auto round_up = [](int value, int unit) {
+    return static_cast<int>(divide_up(std::max(value, 1), unit)) * unit;
+  };
+  return vary(usual,
+              {{&Plan::row_slots, {4, 6, 8, 12}},
+               {&Plan::column_slots, {1, 2, 3, 4}},
+               {&Plan::rows, {usual.rows / 4, usual.rows / 2, usual.rows * 2}},
+               {&Plan::columns, {usual.columns / 4, usual.columns / 2, usual.columns * 2}},
+               {&Plan::depth, {usual.depth / 4, usual.depth / 2}}},
+              [&](Plan& plan) {
+                plan.rows = round_up(plan.rows, plan.row_slots);
+                plan.columns = round_up(plan.columns, plan.vector * plan.column_slots);
+                plan.depth = round_up(plan.depth, plan.vector);
+                const int held = plan.row_slots * plan.column_slots;
+                const std::int64_t elements = std::int64_t{plan.rows + plan.depth} * plan.columns;
+                return held <= row.m * widest && 2 * held >= usual.row_slots * usual.column_slots &&
+                       elements * size_of(row.accumulator) <= target.local_bytes / 2;
+              });
+}
+
 class Emitter {
  public:
   Emitter(const Contraction& product, const Plan& plan)
@@ -229,8 +251,9 @@ class Emitter {
 
 }  // namespace
 
-Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target) {
-  const Plan plan = make_plan(product, row, target);
+Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner) {
+  const Plan usual = make_plan(product, row, target);
+  const Plan plan = planner.choose(usual, [&] { return alternatives(usual, row, target); });
   return {.grid = Emitter(product, plan).build(), .plan = plan};
 }
 

@@ -37,9 +37,9 @@ double cycles(const Plan& plan, const Size& size, const Target& target) {
   return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 600 : 0);
 }
 
-Plan plan_for_groups(const Size& size, const MatrixRow& row, const Target& target) {
+Plans plans_for_groups(const Size& size, const MatrixRow& row, const Target& target) {
   const int panel = target.copy_engine.swizzle / size_of(row.operand);
-  Plan best;
+  Plans plans;
   for (const int groups : {2, 1}) {
     for (int columns = row.max_n; columns >= panel; columns -= panel) {
       for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
@@ -55,11 +55,11 @@ Plan plan_for_groups(const Size& size, const MatrixRow& row, const Target& targe
         const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
         plan.stages =
             static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
-        if (best.stages == 1 || cycles(plan, size, target) < cycles(best, size, target)) best = plan;
+        plans.push_back(plan);
       }
     }
   }
-  return best;
+  return ranked(plans, [&](const Plan& plan) { return cycles(plan, size, target); });
 }
 
 Plan plan_for_threads(const Size& size, const MatrixRow& row, const Target& target) {
@@ -80,6 +80,27 @@ Plan plan_for_threads(const Size& size, const MatrixRow& row, const Target& targ
   if (size.tiles(plan) < target.processors || size.m <= plan.rows / 2) resize(1, plan.column_slots);
   if (size.tiles(plan) < target.processors || size.n <= plan.columns / 2) resize(plan.row_slots, 1);
   return plan;
+}
+
+Plans alternatives(const Plan& usual, const Size& size, const MatrixRow& row, const Target& target) {
+  if (row.scope != MatrixScope::Group) {
+    return vary(usual,
+                {{&Plan::row_slots, {1, 2}},
+                 {&Plan::column_slots, {1, 2}},
+                 {&Plan::depth, {16, 32}},
+                 {&Plan::band, {4, 8, 16}}},
+                [](Plan& plan) {
+                  plan.rows = plan.row_slots * plan.vector * plan.row_threads;
+                  plan.columns = plan.column_slots * plan.vector * plan.column_threads;
+                  return true;
+                });
+  }
+  Plans plans = plans_for_groups(size, row, target);
+  for (const Plan& base : Plans(plans)) {
+    const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}}, [](Plan&) { return true; });
+    plans.insert(plans.end(), near.begin(), near.end());
+  }
+  return plans;
 }
 
 /// One side of the product, and where a step of it is staged.
@@ -236,11 +257,13 @@ class Emitter {
 
 }  // namespace
 
-Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target) {
+Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target,
+                        const Planner& planner) {
   const Size size{typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
                   typical(product.k[0])};
-  const Plan plan =
-      row.scope == MatrixScope::Group ? plan_for_groups(size, row, target) : plan_for_threads(size, row, target);
+  const Plan usual = row.scope == MatrixScope::Group ? plans_for_groups(size, row, target).front()
+                                                     : plan_for_threads(size, row, target);
+  const Plan plan = planner.choose(usual, [&] { return alternatives(usual, size, row, target); });
   return {.grid = Emitter(product, plan, row, target).build(), .plan = plan};
 }
 

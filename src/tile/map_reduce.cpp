@@ -181,6 +181,26 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   return plan;
 }
 
+Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
+  const bool threaded = target.max_threads > 1;
+  const auto around = [](int x) { return std::vector{std::max(x / 4, 1), std::max(x / 2, 1), 2 * x, 4 * x}; };
+  std::vector<Choices> choices{{&Plan::row_threads, around(usual.row_threads)},
+                               {&Plan::column_threads, around(usual.column_threads)}};
+  if (!threaded) choices = {{&Plan::rows, around(usual.rows)}};
+  if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
+  if (usual.form != Form::Transposing)
+    choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
+  return vary(usual, choices, [&](Plan& plan) {
+    const Layout step = step_layout(plan);
+    plan.rows = threaded ? step.extent(0) : std::max(plan.rows, step.extent(0));
+    plan.columns = threaded ? step.extent(1) : std::max(plan.columns, step.extent(1));
+    const bool idles = (plan.rows > usual.rows && plan.rows / 2 >= rows.row[0].max()) ||
+                       (plan.columns > usual.columns && plan.columns / 2 >= rows.column[0].max());
+    return !idles && plan.row_slots * plan.column_slots <= 8 && plan.threads() >= target.subgroup &&
+           plan.threads() <= target.max_threads;
+  });
+}
+
 class Emitter {
  public:
   Emitter(const Rows& rows, const Plan& plan, const Target& target)
@@ -287,9 +307,10 @@ class Emitter {
 
 }  // namespace
 
-Tiled map_and_reduce(const Node& kernel, const Target& target) {
+Tiled map_and_reduce(const Node& kernel, const Target& target, const Planner& planner) {
   const Rows rows = analyze(kernel, target);
-  const Plan plan = target.max_threads == 1 ? plan_for_cores(rows) : plan_for_threads(rows, target);
+  const Plan usual = target.max_threads == 1 ? plan_for_cores(rows) : plan_for_threads(rows, target);
+  const Plan plan = planner.choose(usual, [&] { return alternatives(usual, rows, target); });
   return {.grid = Emitter(rows, plan, target).build(), .plan = plan};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,17 +12,9 @@ namespace pellucid::tile {
 
 /// Which of a family's programs is built.
 enum class Form : std::uint8_t {
-  AlongColumns,  ///< Map and reduce: vectors run along the reduced or the last axis.
-  AlongRows,     ///< Map and reduce: vectors run across the results.
-  Transposing,   ///< Map: squares are turned over in registers.
-  Resident,      ///< Contraction: the block's accumulators stay in registers.
-  Blocked,       ///< Contraction: a register tile sweeps a block that stays in cache.
-  MatrixUnit,    ///< Streaming: both products on the matrix unit.
-  QueryLanes,    ///< Streaming: a lane for each query.
-  SingleQuery,   ///< Streaming: a block for each query.
-  Scan,
-  Sort,
-  Scatter,
+#define FORM(form, name) form,
+#define FIELD(name, initial)
+#include "tile/plan.def"
 };
 
 /// Everything that is chosen about one kernel. A family reads the fields that apply to it.
@@ -39,14 +32,48 @@ struct Plan {
   int row_slots = 1;
   int column_slots = 1;
 
-  int stages = 1;
-  int cluster = 1;
-  int band = 1;  ///< Rows of blocks that are walked column by column, so that running blocks share operands.
+#define FORM(form, name)
+#define FIELD(name, initial) int name = (initial);
+#include "tile/plan.def"
 
   [[nodiscard]] int threads() const { return row_threads * column_threads; }
+  bool operator==(const Plan&) const = default;
 };
 
+using Plans = std::vector<Plan>;
+
+/// Plans that differ have texts that differ, so the text is also a plan's name in a file.
 std::string describe(const Plan& plan);
+
+/// Stands between a family and whoever wants another plan than its default, such as the tuner.
+class Planner {
+ public:
+  /// `wanted` is the text of a plan, or empty for the default. `offered`, if given, receives every candidate.
+  explicit Planner(std::string wanted = {}, Plans* offered = nullptr) : wanted_(std::move(wanted)), offered_(offered) {}
+
+  /// The plan to build: the wanted one if it is `usual` or among `others`, and otherwise `usual`. `others` lists what
+  /// the family can also build for this kernel, best first, and is called only when somebody asks.
+  [[nodiscard]] Plan choose(const Plan& usual, const std::function<Plans()>& others) const;
+
+  [[nodiscard]] const std::string& wanted() const { return wanted_; }
+
+ private:
+  std::string wanted_;
+  Plans* offered_;
+};
+
+/// The values that a field may take beside the one that it has.
+struct Choices {
+  int Plan::* field;
+  std::vector<int> values;
+};
+
+/// `base` with every combination of the choices, nearest first. `settle` derives the fields that follow from the
+/// chosen ones, and returns false for a plan that cannot be built.
+Plans vary(const Plan& base, const std::vector<Choices>& choices, const std::function<bool(Plan&)>& settle);
+
+/// In the order of a cost model, and as they came where it sees no difference.
+Plans ranked(Plans plans, const std::function<double(const Plan&)>& cost);
 
 /// A kernel at the tile stage.
 struct Tiled {

@@ -111,7 +111,7 @@ std::string Attention::name() const {
   return kernel_name("attention", ranges);
 }
 
-Tiled stream(const Node& kernel, const Node& attend, const Target& target) {
+Tiled stream(const Node& kernel, const Node& attend, const Target& target, const Planner& planner) {
   const Attention attention = analyze(kernel, attend);
   const DType stored = attention.k.is(Op::Cast) ? attention.k[0].dtype() : attention.k.dtype();
   const MatrixRow* row =
@@ -120,12 +120,12 @@ Tiled stream(const Node& kernel, const Node& attend, const Target& target) {
                     .op = fmt::format("attention on {}", name_of(stored)),
                     .chose = "fma",
                     .because = "it is the target's best instruction for this type and this many queries"};
-  std::optional<Tiled> tiled = row != nullptr ? stream_on_unit(attention, *row, target) : std::nullopt;
+  std::optional<Tiled> tiled = row != nullptr ? stream_on_unit(attention, *row, target, planner) : std::nullopt;
   if (tiled) {
     decision.chose = row->name;
   } else {
-    tiled =
-        attention.query[0].max() > 1 ? stream_query_lanes(attention, target) : stream_single_query(attention, target);
+    tiled = attention.query[0].max() > 1 ? stream_query_lanes(attention, target, planner)
+                                         : stream_single_query(attention, target, planner);
     if (row != nullptr) {
       decision.instead_of = row->name;
       decision.because = "the copy engine cannot reach an operand";

@@ -46,12 +46,13 @@ struct Attention {
 
 /// Tiles a kernel whose anchor is an Attend. It never stores the scores, and skips keys that a mask such as the
 /// causal one hides from a whole block.
-Tiled stream(const Node& kernel, const Node& attend, const Target& target);
+Tiled stream(const Node& kernel, const Node& attend, const Target& target, const Planner& planner);
 
 /// The programs of the family. The first gives nothing if the copy engine cannot reach an operand.
-std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target);
-Tiled stream_query_lanes(const Attention& attention, const Target& target);
-Tiled stream_single_query(const Attention& attention, const Target& target);
+std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target,
+                                    const Planner& planner);
+Tiled stream_query_lanes(const Attention& attention, const Target& target, const Planner& planner);
+Tiled stream_single_query(const Attention& attention, const Target& target, const Planner& planner);
 
 Node minus_infinity(DType dtype);
 /// What scores are lowered by before exp: their maximum, or 0 while every one has been -inf.

@@ -185,8 +185,17 @@ class Emitter {
 
 }  // namespace
 
-Tiled stream_query_lanes(const Attention& attention, const Target& target) {
-  const Plan plan = make_plan(attention, target);
+Tiled stream_query_lanes(const Attention& attention, const Target& target, const Planner& planner) {
+  const Plan usual = make_plan(attention, target);
+  const Plan plan = planner.choose(usual, [&] {
+    const int most = usual.column_slots;
+    return vary(usual,
+                {{&Plan::depth, {usual.depth / 2, usual.depth * 2}}, {&Plan::column_slots, {std::max(most / 2, 1)}}},
+                [](Plan& other) {
+                  other.rows = other.vector * other.column_slots * other.column_threads;
+                  return other.depth % other.row_slots == 0;
+                });
+  });
   return {.grid = Emitter(attention, plan).build(), .plan = plan};
 }
 

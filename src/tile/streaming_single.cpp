@@ -154,8 +154,16 @@ class Emitter {
 
 }  // namespace
 
-Tiled stream_single_query(const Attention& attention, const Target& target) {
-  const Plan plan = make_plan(attention, target);
+Tiled stream_single_query(const Attention& attention, const Target& target, const Planner& planner) {
+  const Plan usual = make_plan(attention, target);
+  const Plan plan = planner.choose(usual, [&] {
+    return vary(usual,
+                {{&Plan::row_slots, {1, 2, 4}}, {&Plan::row_threads, {usual.row_threads / 2, usual.row_threads * 2}}},
+                [&](Plan& other) {
+                  return other.threads() >= target.subgroup && other.threads() <= target.max_threads &&
+                         other.row_slots * other.row_threads <= other.depth;
+                });
+  });
   return {.grid = Emitter(attention, plan).build(), .plan = plan};
 }
 

@@ -25,7 +25,7 @@ int padded(const Node& range, int unit) { return static_cast<int>(divide_up(rang
 /// The next tile's queries are loaded early where they take little room.
 int query_stages(int depth) { return depth <= 64 ? 2 : 1; }
 
-Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& target) {
+Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& target, const Planner& planner) {
   const int panel = target.copy_engine.swizzle / size_of(row.operand);
   const int depth = padded(attention.depth, panel);
   const int width = padded(attention.width, panel);
@@ -43,11 +43,18 @@ Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& t
   const std::int64_t tiles =
       typical(product(extents_of(attention.batch))) * divide_up(typical(attention.query[0]), plan.rows);
   if (depends_on(attention.key_limit, attention.query) && tiles > target.processors) plan.band = 2;
-  const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024 -
-                            std::int64_t{query_stages(depth)} * plan.rows * depth * size_of(row.operand);
-  plan.stages =
-      static_cast<int>(std::clamp<std::int64_t>(room / (plan.depth * (depth + width) * size_of(row.operand)), 1, 4));
-  return plan;
+  const auto settle = [&](Plan& other) {
+    other.rows = other.row_threads * row.m;
+    const std::int64_t room = target.local_bytes - copy_out_bytes(other.rows, target.copy_engine) - 1024 -
+                              std::int64_t{query_stages(depth)} * other.rows * depth * size_of(row.operand);
+    const std::int64_t stages = room / (std::int64_t{other.depth} * (depth + width) * size_of(row.operand));
+    other.stages = static_cast<int>(std::clamp<std::int64_t>(stages, 1, 4));
+    return stages >= 2;
+  };
+  settle(plan);
+  return planner.choose(plan, [&] {
+    return vary(plan, {{&Plan::row_threads, {1, 2, 3}}, {&Plan::depth, {64, 128}}, {&Plan::band, {1, 2}}}, settle);
+  });
 }
 
 /// A block owns some queries and streams the keys past them. Each step's softmax runs under the product of the step
@@ -235,7 +242,8 @@ class Emitter {
 
 }  // namespace
 
-std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target) {
+std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target,
+                                    const Planner& planner) {
   const std::array<std::array<Node, 3>, 3> operands{{{attention.q, attention.query, attention.depth},
                                                      {attention.k, attention.key, attention.depth},
                                                      {attention.v, attention.key, attention.width}}};
@@ -246,7 +254,7 @@ std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow&
     if (!view || view->transposed || view->view.dtype() != row.operand) return std::nullopt;
     views.at(i) = *view;
   }
-  const Plan plan = make_plan(attention, row, target);
+  const Plan plan = make_plan(attention, row, target, planner);
   return Tiled{.grid = Emitter(attention, plan, row, target, views).build(), .plan = plan};
 }
 

@@ -11,31 +11,40 @@ namespace {
 
 using namespace ir;
 
-Tiled build(const Node& kernel, int slots, const Target& target) {
+Tiled build(const Node& kernel, int slots, const Target& target, const Planner& planner) {
   if (kernel.as<std::string>() == "scatter") return scatter(kernel, target);
   Nodes reductions;
   for (const Node& node : toposort(kernel)) {
     if (node.is(Op::Scan)) return scan(kernel, node, target);
     if (node.is(Op::Sort)) return sort(kernel, node, slots, target);
-    if (node.is(Op::Attend)) return stream(kernel, node, target);
+    if (node.is(Op::Attend)) return stream(kernel, node, target, planner);
     if (node.is(Op::Reduce)) reductions.push_back(node);
   }
   if (reductions.size() == 1) {
     const Nodes ranges(kernel.sources().begin() + 1, kernel.sources().end());
-    if (auto product = find_contraction(reductions[0], ranges, kernel[0])) return contract(*std::move(product), target);
+    if (auto product = find_contraction(reductions[0], ranges, kernel[0]))
+      return contract(*std::move(product), target, planner);
   }
-  return map_and_reduce(kernel, target);
+  return map_and_reduce(kernel, target, planner);
 }
 
 }  // namespace
 
-Tiled tile(const Node& kernel, int slots, const Target& target) {
-  Tiled tiled = build(kernel, slots, target);
+Tiled tile(const Node& kernel, int slots, const Target& target, const Planner& planner) {
+  Tiled tiled = build(kernel, slots, target, planner);
   tiled.grid = simplify(tiled.grid);
-  tiled.decisions.push_back({.site = "tile",
-                             .op = tiled.grid.as<GridInfo>().name,
-                             .chose = describe(tiled.plan),
-                             .because = "it is the default plan for this shape and target"});
+  Decision decision{.site = "tile",
+                    .op = tiled.grid.as<GridInfo>().name,
+                    .chose = describe(tiled.plan),
+                    .because = "it is the default plan for this shape and target"};
+  if (decision.chose == planner.wanted()) {
+    decision.because = "it was tuned or pinned for this kernel";
+  } else if (!planner.wanted().empty()) {
+    decision.instead_of = planner.wanted();
+    decision.because = "its family does not offer the plan that was tuned or pinned";
+    decision.slow_path = true;
+  }
+  tiled.decisions.push_back(std::move(decision));
   return tiled;
 }
 

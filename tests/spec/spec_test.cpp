@@ -44,6 +44,7 @@ constexpr std::string_view kNames = R"(
 %signal = index uint64 (%signals, %i)
 %register = register float32 {storage size=8}
 %in_register = index float32 (%register, %i)
+%custom = custom ([], %x) {"grid"}
 )";
 
 Node node_of(std::string_view line) { return parse_node(std::string(kNames) + std::string(line)); }
@@ -93,6 +94,9 @@ const std::vector<Pair> kTensor{
     {"buffer int8 ([2]) {buffer id=1 device=\"cpu\"}", "buffer int8 ([2]) {buffer id=2}"},
     {"bind index (%n, 8)", "bind index (%n, 9)"},
     {"call float32 (%x, %y) {\"f\"}", "call int32 (%x, %y) {\"f\"}"},
+    {"custom ([], %x) {\"grid\"}", "custom ([]) {\"grid\"}"},
+    {"output float32 (%custom) {0}", "output float32 (%custom) {1}"},
+    {"after float32 (%x, %k)", "after int32 (%x, %k)"},
     {"device {\"CUDA\"}", "device {\"\"}"},
     {"copy float32 (%x, %cpu)", "copy float32 (%x)"},
     {"copy float32 (%x, %cpu, %other)", "copy float32 (%x, %cpu, %cpu)"},
@@ -163,6 +167,8 @@ const std::vector<Pair> kProgram{
     {"extract float32 (%v) {1}", "extract float32 (%v) {2}"},
     {"shuffle float32x2 (%v, %v) {[3, 0]}", "shuffle float32x2 (%v, %v) {[4, 0]}"},
     {"exchange float32 (%f) {16}", "exchange int32 (%f) {16}"},
+    {"from_lane float32 (%f, %i)", "from_lane float32 (%f, %f)"},
+    {"atomic (%at, %f, %in_register) {reduce}", "atomic (%at, %f, %in_register) {reduce op=max}"},
     {"signal_init (%signal) {1}", "signal_init (%signal) {0}"},
     {"signal_arrive (%signal, %i)", "signal_arrive (%in_local)"},
     {"signal_wait (%signal, %i)", "signal_wait (%signal, true)"},

@@ -56,6 +56,8 @@ enum class Op : std::uint8_t {
   Iota,     ///< (shape of one extent): 0, 1, 2, ... of type index. Cast it before it is stored.
   Reshape,  ///< (x, shape)
   Expand,   ///< (x, shape). The ranks agree, and axes of extent 1 repeat.
+  After,    ///< (x, others...). x as a node of its own, so that what is computed from it is computed again, and later
+            ///< than the others.
   Permute,  ///< (x) {Ints}: axis i of the result is axis order[i] of x.
   Slice,    ///< (x, starts, shape) {Ints steps}: element i of an axis is element start + i * step of x.
   Concat,   ///< (shape, parts...) {axis}
@@ -64,6 +66,10 @@ enum class Op : std::uint8_t {
   Scatter,  ///< (x, indices[n], values[n, ...]) {ReduceInfo}: row indices[i] of x is replaced by values[i] (op Store)
             ///< or combined with it (Add, Mul, Max, Min), in the order of i.
   Call,     ///< (definition, arguments...) {name}. Has the value of its definition. The name may select a schedule.
+  Custom,   ///< (scalars Tuple, tensors...) {text of a Grid}. Runs a user's kernel on copies of the tensors, which are
+            ///< its
+            ///< Params by slot. Its Symbol "scalar i" stands for item i of the Tuple. It has no value.
+  Output,   ///< (Custom) {slot}: the tensor of that slot as the kernel left it.
 
   // ---- Tensor stage: placement. compile() takes the part of a graph that lies on one device, so it refuses these.
   Device,  ///< {name}
@@ -129,7 +135,12 @@ enum class Op : std::uint8_t {
   Extract,   ///< (vector) {lane}
   Shuffle,   ///< (a, b) {Ints}: lane i is lane picks[i] of a followed by b.
   Exchange,  ///< (value) {mask}: the value of the subgroup's thread whose lane number is this one's XOR the mask.
-  Barrier,   ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
+  FromLane,  ///< (value, lane): the value of that thread of the subgroup. Both need every thread of the subgroup.
+  Atomic,  ///< (address, value, Register address[, expected]) {ReduceInfo}. A statement: combines an element of a Param
+           ///< or Local with the value, indivisibly and ordering nothing else, and leaves the element's old value in
+           ///< the Register. The op is Add, Min, Max, And, Or, Xor, Store, or Eq, which stores if the element equals
+           ///< `expected`. Elements are integers of 32 or 64 bits, or for Add float32 too.
+  Barrier,  ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
 
   // ---- Program stage: a subgroup's matrices. Every thread of a whole subgroup runs these together, and with the same
   // sources except in LoadMatrices. Element (r, c) of a matrix in a Param or Local lies at its address + r * pitch + c,
