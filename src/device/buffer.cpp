@@ -128,9 +128,18 @@ void Buffer::check_writable() const {
   if (spec().read_only) fail<ValueError>("the buffer is read-only");
 }
 
+std::uint64_t Buffer::version() const {
+  static std::atomic<std::uint64_t> count{0};
+  std::uint64_t seen = root().version_.load(std::memory_order_relaxed);
+  if (seen != 0) return seen;
+  const std::uint64_t fresh = ++count;
+  return root().version_.compare_exchange_strong(seen, fresh) ? fresh : seen;
+}
+
 void Buffer::copy_in(const void* from, std::size_t bytes, std::size_t offset) {
   check_span(offset, bytes);
   check_writable();
+  note_write();
   if (bytes != 0) device_->allocator().inner().copy_in(memory(), offset_ + offset, from, bytes);
   if (bytes == root().bytes_) set_errors(nullptr);
 }
@@ -149,6 +158,7 @@ void Buffer::copy_out(void* to, std::size_t bytes, std::size_t offset) const {
 void Buffer::copy_from(const Buffer& source) {
   if (source.bytes_ != bytes_) fail<ValueError>("cannot copy {} bytes into a buffer of {}", source.bytes_, bytes_);
   check_writable();
+  note_write();
   if (source.device_ == device_) {
     if (&source.root() == &root() && std::max(offset_, source.offset_) - std::min(offset_, source.offset_) < bytes_) {
       fail<ValueError>("cannot copy between buffers that overlap");
@@ -173,6 +183,7 @@ void Buffer::copy_from(const Buffer& source) {
 
 void Buffer::read_file(int file, std::int64_t position) {
   check_writable();
+  note_write();
   if (bytes_ == 0) return;
   if (host_pointer() != nullptr) device_->synchronize();
   device_->allocator().inner().read_file(memory(), offset_, file, position, bytes_);

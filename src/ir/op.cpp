@@ -20,7 +20,7 @@ constexpr auto kNames = std::to_array<std::string_view>({
     "unpack", "ring",
     "produce", "consume", "release", "turn", "end", "else", "end_if", "local", "register", "vector", "extract",
     "shuffle", "exchange", "from_lane", "atomic",
-    "barrier",
+    "barrier", "prefetch",
     "fragment", "fragment_fill", "fragment_load", "fragment_store", "fragment_mma", "load_matrices", "async_copy",
     "async_commit", "async_wait",
     "signal_init", "signal_arrive", "signal_expect", "signal_wait", "team_sync",

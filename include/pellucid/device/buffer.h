@@ -54,7 +54,14 @@ class Buffer {
   /// The error words of the calls that the value depends on. Null once none can have failed.
   [[nodiscard]] const std::shared_ptr<const PendingErrors>& errors() const { return root().errors_; }
   /// For whoever has just queued a write to the buffer.
-  void set_errors(std::shared_ptr<const PendingErrors> errors) { (base_ ? *base_ : *this).errors_ = std::move(errors); }
+  void set_errors(std::shared_ptr<const PendingErrors> errors) {
+    (base_ ? *base_ : *this).errors_ = std::move(errors);
+    note_write();
+  }
+
+  /// A number that no other buffer's memory has, and that this one has only until the next note_write().
+  [[nodiscard]] std::uint64_t version() const;
+  void note_write() { root().version_.store(0, std::memory_order_relaxed); }
 
  private:
   [[nodiscard]] const Buffer& root() const { return base_ ? *base_ : *this; }
@@ -75,6 +82,7 @@ class Buffer {
   mutable Allocation memory_;
   mutable void* address_ = nullptr;
   mutable std::atomic<bool> allocated_{false};
+  mutable std::atomic<std::uint64_t> version_{0};  ///< 0 until somebody asks.
 };
 
 /// `size` elements that start `offset` bytes into `base`.

@@ -141,6 +141,8 @@ enum class Op : std::uint8_t {
            ///< the Register. The op is Add, Min, Max, And, Or, Xor, Store, or Eq, which stores if the element equals
            ///< `expected`. Elements are integers of 32 or 64 bits, or for Add float32 too.
   Barrier,  ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
+  /// (Param, offset). Also in the tile stage. A hint that the element will be read soon. The offset may lie anywhere.
+  Prefetch,
 
   // ---- Program stage: a subgroup's matrices. Every thread of a whole subgroup runs these together, and with the same
   // sources except in LoadMatrices. Element (r, c) of a matrix in a Param or Local lies at its address + r * pitch + c,

@@ -35,6 +35,8 @@ struct JitOptions {
   std::vector<Axis> dynamic;
   std::vector<Integer> integers;
   std::string name = "function";  ///< For messages.
+  /// Whether work on captured tensors alone, such as packing a weight, is done once and kept while they are unchanged.
+  bool precompute = true;
 };
 
 /// A bool that selects what a function builds, such as whether a module is training. A jitted function that
