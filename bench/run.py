@@ -29,6 +29,7 @@ def main() -> None:
 
     import decode
     import kernels
+    import onnx_models
     import pellucid as pel
     import torch
     from timing import HEADER
@@ -37,6 +38,7 @@ def main() -> None:
         c.name: functools.partial(kernels.run, c, options.device, options.seed) for c in kernels.CASES[options.device]
     }
     cases["decode"] = functools.partial(decode.run, options.device)
+    cases |= onnx_models.cases(options.device)
     if unknown := set(options.only or []) - cases.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are: {', '.join(cases)}")
 
