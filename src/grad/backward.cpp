@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "grad/rules.h"
+#include "ops/attention.h"
 #include "ops/calls.h"
 #include "ops/convolution.h"
 #include "ops/math.h"

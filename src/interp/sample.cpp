@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "ops/attention.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
 
@@ -19,11 +20,12 @@ constexpr std::size_t kFewestPicks = 16;
 /// The time of one element of bounded arithmetic, in multiply-adds.
 constexpr double kElementCost = 8;
 
+Node rescaled(const Node& x) { return x * std::numbers::log2e / std::numbers::log2e; }
+
 /// Fused attention may round its weights to the operands' type, and scale its scores before it shifts them.
 Node attention_definition(const Nodes& sources) {
   const NodeSet arguments(sources.begin() + 1, sources.end());
   const DType stored = sources[1].dtype();
-  const auto rescaled = [](const Node& x) { return x * std::numbers::log2e / std::numbers::log2e; };
   return transform(
       sources[0],
       [&](const Node& node, Nodes inner) {
@@ -213,7 +215,10 @@ Ints picks_of(std::int64_t extent, std::size_t count, const Ints& tiles) {
 Node with_calls_opened(const Node& root) {
   return transform(root, [](const Node& node, Nodes sources) {
     if (!node.is(Op::Call)) return node.with_sources(std::move(sources));
-    return node.as<std::string>() == "attention" && sources.size() > 1 ? attention_definition(sources) : sources[0];
+    const std::optional<ops::Streamed> kind = ops::streamed_kind(node);
+    if (!kind || is_gradient(*kind) || sources.size() == 1) return sources[0];
+    // A peak is kept in base two, and the factor for that is rounded too.
+    return kind == ops::Streamed::Peak ? rescaled(rescaled(sources[0])) : attention_definition(sources);
   });
 }
 

@@ -9,7 +9,7 @@ namespace pellucid::lower {
 using namespace ir;
 
 Node Storage::local(DType dtype, std::int64_t size, int swizzle) {
-  const std::int64_t alignment = swizzle != 0 ? 1024 : std::max(target_.vector_bytes, 16);
+  const std::int64_t alignment = swizzle != 0 ? 1024 : std::max(target_.vector_bytes, target_.copy_engine ? 128 : 16);
   const std::int64_t offset = (local_bytes_ + alignment - 1) / alignment * alignment;
   local_bytes_ = offset + size * size_of(dtype);
   Node buffer(Op::Local, dtype, {}, StorageInfo{next_id_++, size, offset});

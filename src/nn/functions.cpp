@@ -1,6 +1,7 @@
 #include "pellucid/nn/functions.h"
 
 #include "base/fail.h"
+#include "ops/attention.h"
 #include "ops/contraction.h"
 #include "ops/neural.h"
 #include "ops/reduce.h"

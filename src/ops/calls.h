@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/attention.h"
 #include "ops/check.h"
 
 /// Calls that only tell the gradient rules what a part of the graph means. They are made while a function is
@@ -28,7 +29,7 @@ inline bool is_call(const Node& node, std::string_view name) {
 }
 
 /// Whether the node is a Call whose name selects no schedule, so that a compiler needs only its definition.
-inline bool is_annotation(const Node& node) { return node.is(Op::Call) && !is_call(node, "attention"); }
+inline bool is_annotation(const Node& node) { return node.is(Op::Call) && !streamed_kind(node); }
 
 /// Replaces each of those by its definition.
 Node without_annotations(const Node& root);

@@ -2,24 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include "base/fail.h"
 #include "ops/calls.h"
-#include "ops/contraction.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/reduce.h"
-#include "pellucid/base/decisions.h"
-#include "pellucid/symbolic/simplify.h"
 
 namespace pellucid::ops {
 namespace {
-
-using ir::index;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Node wide_float(const Node& x) { return convert(x, widened(float_type(x.dtype()))); }
 
@@ -57,69 +49,6 @@ Node normalise(const Node& x, const Ints& axes, const Node& weight, const Node& 
   if (weight && bias) return ir::fma(unit, wide(weight), wide(bias));
   if (weight) return unit * wide(weight);
   return bias ? unit + wide(bias) : unit;
-}
-
-Node transposed(const Node& x) { return swap_axes("attention", x, -1, -2); }
-
-/// The softmax of the scores is weights * share.
-struct Attended {
-  Node products;
-  Node weights;
-  Node share;
-};
-
-Attended attend(const Node& q, const Node& k, const Node& keep, const Node& bias, const Node& scale) {
-  const std::string_view op = "attention";
-  const int keys = q.rank() - 1;
-  const Node products = wide_matmul(op, q, transposed(k));
-  Node scores = products * source_for(op, scale, products.shape());
-  if (!ir::is_constant(bias, 0)) scores = scores + bias;
-  if (!ir::is_constant(keep, 1)) scores = ir::where(keep, scores, like(scores, -kInfinity));
-  const Node greatest = detached(reduce(Op::Max, scores, {keys}));
-  const Node empty = ir::eq(greatest, -kInfinity);
-  const Node shift = ir::where(empty, like(scores, 0), greatest);
-  const Node weights = approximate(Op::Exp, {scores - spread(shift, scores)}, q.dtype());
-  // Dividing by 0 in a row without keys would make a second derivative NaN.
-  const Node total = ir::where(empty, like(scores, 1), reduce(Op::Add, weights, {keys}));
-  return {products, weights, ir::where(empty, like(scores, 0), 1 / total)};
-}
-
-Node attention_call(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
-                    const Node& scale) {
-  const std::string_view op = "attention";
-  const Attended attended = attend(q, k, keep, bias, scale);
-  const Node mixed = wide_matmul(op, attended.weights, v);
-  const Node definition = mixed * spread(attended.share, mixed);
-  return {Op::Call, definition.dtype(), {definition, q, k, v, keep, bias, scale}, std::string(op)};
-}
-
-/// How many heads of q share one of k and v.
-Node group_of(const Node& q, const Node& k, const Node& v) {
-  const auto message = [&] {
-    return fmt::format(
-        "attention: q {}, k {} and v {} are not [batch, heads, queries, d], [batch, kv_heads, keys, d] and "
-        "[batch, kv_heads, keys, dv], where kv_heads divides heads",
-        describe(q.shape()), describe(k.shape()), describe(v.shape()));
-  };
-  const std::string_view op = "attention";
-  if (q.rank() < 2 || k.rank() != q.rank() || v.rank() != q.rank() || !agree(op, q.shape().back(), k.shape().back()) ||
-      !agree(op, k.shape()[k.rank() - 2], v.shape()[v.rank() - 2])) {
-    throw ValueError(message());
-  }
-  if (q.rank() == 2) return index(1);
-  const Node& heads = q.shape()[q.rank() - 3];
-  const Node& shared = k.shape()[k.rank() - 3];
-  if (!agree(op, shared, v.shape()[v.rank() - 3])) throw ValueError(message());
-  if (heads == shared || is_one(shared) || is_one(heads)) return index(1);
-  require(ir::lt(0, shared) & ir::eq(heads % shared, 0), message);
-  return ir::simplify(heads / shared);
-}
-
-Nodes batch_of(const Node& x) { return {x.shape().begin(), x.shape().end() - 2}; }
-
-Nodes followed_by(Nodes batch, const Node& rows, const Node& columns) {
-  batch.insert(batch.end(), {rows, columns});
-  return batch;
 }
 
 }  // namespace
@@ -182,84 +111,6 @@ Node dropout(const Node& x, const Node& noise, double p) {
   const Node wide = wide_float(x);
   return convert(wide * ir::where(ir::le(p, noise), like(wide, p < 1 ? 1 / (1 - p) : 0), like(wide, 0)),
                  float_type(x.dtype()));
-}
-
-Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale) {
-  const std::string_view op = "attention";
-  const DType dtype = promote(promote(q.dtype(), k.dtype()), v.dtype());
-  if (!is_float(dtype)) fail<TypeError>("attention: takes floats, not {}", name_of(dtype));
-  if (mask && is_integer(mask.dtype())) {
-    fail<TypeError>("attention: a mask holds bools to keep or floats to add, not {}", name_of(mask.dtype()));
-  }
-  if (scale && scale.rank() != 0) fail<ValueError>("attention: the scale is a number, not {}", describe(scale.shape()));
-  const DType wide = widened(dtype);
-  const Node group = group_of(q, k, v);
-  const bool grouped = !is_one(group);
-  const int heads = q.rank() - 3;
-  const auto as_q = [&](const Node& x) {
-    return grouped ? with_extent(batch_of(x), heads, q.shape()[heads]) : batch_of(x);
-  };
-  const Nodes batch = broadcast_shapes(op, {batch_of(q), as_q(k), as_q(v)});
-  Nodes inner = batch;
-  if (grouped) {
-    inner.back() = k.shape()[heads];
-    inner.push_back(group);
-  }
-
-  const Node& queries = q.shape()[q.rank() - 2];
-  const Node& keys = k.shape()[k.rank() - 2];
-  const Node& depth = q.shape().back();
-  const Nodes square = followed_by(inner, queries, keys);
-  const auto per_head = [&](std::string_view what, const Node& x, const Node& columns) {
-    return reshape(broadcast_to(what, x, followed_by(batch, queries, columns)), followed_by(inner, queries, columns));
-  };
-  const auto per_group = [&](const Node& x, const Node& columns) {
-    return broadcast_to(op, convert(grouped ? unsqueeze(x, heads + 1) : x, dtype), followed_by(inner, keys, columns));
-  };
-
-  Node keep = ir::boolean(true);
-  Node bias = ir::constant(wide, 0);
-  if (mask && mask.dtype() == DType::Bool) keep = per_head("attention: mask", mask, keys);
-  if (mask && is_float(mask.dtype())) bias = per_head("attention: mask", convert(mask, wide), keys);
-  if (causal && !is_one(queries)) {
-    const int last = static_cast<int>(square.size()) - 1;
-    const Node earlier = ir::le(iota(square, last), iota(square, last - 1) + ir::simplify(keys - queries));
-    keep = keep.rank() == 0 ? earlier : earlier & keep;
-  }
-  const Node factor = convert(scale ? scale : ir::simplify(rsqrt(convert(depth, DType::Float64))), wide);
-  const Node result = attention_call(per_head(op, convert(q, dtype), depth), per_group(k, depth),
-                                     per_group(v, v.shape().back()), keep, bias, factor);
-  return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));
-}
-
-Nodes attention_gradients(const Node& call, const Node& seed) {
-  const std::string_view op = "attention";
-  const Node& q = call[1];
-  const Node& k = call[2];
-  const Node& v = call[3];
-  const Attended attended = attend(q, k, call[4], call[5], call[6]);
-  publish({.site = "gradient",
-           .op = std::string(op),
-           .chose = fmt::format("stored scores {}", describe(attended.products.shape())),
-           .instead_of = "streaming over the keys",
-           .because = "no schedule family computes the gradients of attention",
-           .slow_path = true});
-  // Operands are rounded to the type of q, so that 16-bit products use matrix instructions.
-  const auto product = [&](const Node& a, const Node& b) {
-    return wide_matmul(op, convert(a, q.dtype()), convert(b, q.dtype()));
-  };
-  const auto scaled = [&](const Node& x) { return convert(x * source_for(op, call[6], x.shape()), q.dtype()); };
-  const Node probabilities = attended.weights * spread(attended.share, attended.weights);
-  const Node expected = reduce(Op::Add, seed * call, {call.rank() - 1});
-  const Node scores = probabilities * (product(seed, transposed(v)) - spread(expected, probabilities));
-  const Node narrow = convert(scores, q.dtype());
-  return {{},
-          scaled(product(narrow, k)),
-          scaled(product(transposed(narrow), q)),
-          convert(product(transposed(convert(probabilities, q.dtype())), seed), q.dtype()),
-          {},
-          scores,
-          scores * attended.products};
 }
 
 Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignore_index, double label_smoothing) {

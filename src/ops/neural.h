@@ -23,13 +23,6 @@ Node rms_norm(const Node& x, const Node& weight, double eps);
 /// `noise` is uniform in float32, in the shape of `x`.
 Node dropout(const Node& x, const Node& noise, double p);
 
-/// Narrows Call{"attention"}(definition, q, k, v, keep, bias, scale), whose q, k and v have one type and one batch
-/// shape.
-Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale);
-
-/// What each source of that Call gets when its result has the gradient `seed`. That of the scale is still to be summed.
-Nodes attention_gradients(const Node& call, const Node& seed);
-
 struct Losses {
   Node each;     ///< Wide, for each row. 0 for a row that is ignored.
   Node counted;  ///< 1 for each row that is not ignored, and 0 for the others.

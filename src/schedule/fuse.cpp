@@ -6,6 +6,7 @@
 
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
+#include "schedule/streamed.h"
 #include "schedule/survey.h"
 #include "symbolic/coordinates.h"
 
@@ -209,7 +210,7 @@ class Fuser {
       case Op::Concat: compute_concat(use); break;
       case Op::Gather: compute_gather(use); break;
       case Op::Reduce: compute_reduce(use); break;
-      case Op::Call: compute_attention(use); break;
+      case Op::Call: compute_streamed(use); break;
       case Op::Update:
         for (const Node& coordinate : sliced_coordinates(node[2], node.as<Ints>(), at))
           use.extra.push_back(simplify_(coordinate));
@@ -293,21 +294,14 @@ class Fuser {
     use.repeats = repeats;
   }
 
-  void compute_attention(Use& use) {
+  void compute_streamed(Use& use) {
     const Node& call = use.tensor;
     const Nodes at = take_over(use, 2);
     const int next = kAnchorRanges + static_cast<int>(use.cluster->ranges.size());
-    const Node key = range(next, call[2].shape()[at.size() - 2]);
-    const Node depth = range(next + 1, call[2].shape().back());
-    use.extra = {key, depth};
-    const Node& query = at[at.size() - 2];
-    const std::array<std::array<Node, 2>, 6> corners{
-        {{query, depth}, {key, depth}, {key, at.back()}, {query, key}, {query, key}, {query, key}}};
-    for (std::size_t i = 0; i < corners.size(); ++i) {
-      Nodes coordinates = at;
-      std::ranges::copy(corners[i], coordinates.end() - 2);
-      need(use, call[i + 1], coordinates, {.repeats = true});
-    }
+    use.extra = streamed_ranges(call, next);
+    std::size_t source = 1;
+    for (Nodes& coordinates : streamed_coordinates(call, at, use.extra))
+      need(use, call[source++], std::move(coordinates), {.repeats = true});
   }
 
   const std::vector<int>& donated_;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "ops/attention.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
@@ -62,7 +63,7 @@ class Preparer {
   Node rewrite(const Node& node) {
     if (node.is(Op::Device))
       fail<ValueError>("compile: a graph lies on one device, and cannot place a tensor on {}", node.as<std::string>());
-    if (node.is(Op::Call)) return node.as<std::string>() == "attention" ? attention(node) : node[0];
+    if (node.is(Op::Call)) return ops::streamed_kind(node) ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
     if (!node.is(Op::Reduce)) return node;
     if (node.shape() == node[0].shape()) return node[0];
@@ -135,12 +136,13 @@ class Preparer {
   }
 
   /// Stores `x` with `last` as its innermost axes and aligned rows, and returns a view of that copy with x's shape.
-  Node copy_aligned(const Node& x, const Ints& last, const std::string& user) {
+  /// An axis along which it only repeats is stored once, unless that is `whole`.
+  Node copy_aligned(const Node& x, const Ints& last, const std::string& user, int whole = -1) {
     Nodes compact = x.shape();
     Ints order;
     for (int axis = 0; axis < x.rank(); ++axis) {
       if (std::ranges::find(last, axis) != last.end()) continue;
-      if ((varying_.at(x) >> axis & 1) == 0) compact[axis] = simplify(minimum(compact[axis], 1));
+      if ((varying_.at(x) >> axis & 1) == 0 && axis != whole) compact[axis] = simplify(minimum(compact[axis], 1));
       order.push_back(axis);
     }
     const auto outer = static_cast<int>(order.size());
@@ -217,17 +219,19 @@ class Preparer {
   Node attention(const Node& call) {
     const int rank = call.rank();
     const tile::AttentionShape shape{.dtype = call[1].dtype(),
-                                     .queries = call.shape()[rank - 2],
+                                     .queries = call[1].shape()[rank - 2],
                                      .keys = call[2].shape()[rank - 2],
                                      .depth = call[1].shape().back(),
-                                     .width = call.shape().back()};
+                                     .width = call[3].shape().back()};
     if (const std::optional<Decision> refusal = tile::refuse_streaming(shape)) {
       result_.decisions.push_back(*refusal);
       return call[0];
     }
     if (tile::streaming_row(shape, target_) == nullptr) return call;
     Nodes sources = call.sources();
-    for (Node& operand : std::span(sources).subspan(1, 3)) {
+    for (Node& operand : std::span(sources).subspan(1)) {
+      // The operands of its products are those of the narrow type.
+      if (operand.dtype() != shape.dtype) continue;
       const Nodes ranges = ranges_over(operand.shape());
       const auto [base, value] = trace(operand, ranges);
       const auto view = tile::find_view(value, {ranges.begin(), ranges.end() - 2}, ranges[rank - 2], ranges.back(),
@@ -235,7 +239,7 @@ class Preparer {
       if (view && !view->transposed) {
         result_.stored.insert(base);
       } else {
-        operand = copy_aligned(operand, {rank - 1}, "attention");
+        operand = copy_aligned(operand, {rank - 1}, "attention", rank - 2);
       }
     }
     return call.with_sources(sources);

@@ -1,12 +1,12 @@
 #include "schedule/schedule.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/fuse.h"
 #include "schedule/movement.h"
+#include "schedule/streamed.h"
 #include "symbolic/coordinates.h"
 
 namespace pellucid::schedule {
@@ -35,14 +35,6 @@ Node reduction(Op op, const Node& value, const Nodes& ranges) {
   return {Op::Reduce, value.type(), sources, ReduceInfo{op, {}}};
 }
 
-Node attention(const Nodes& values, const Node& key, const Node& depth) {
-  const Node& bias = values[4];
-  Node score = reduction(Op::Add, values[0] * values[1], {depth}) * values[5];
-  if (!is_constant(bias, 0)) score = score + bias;
-  score = where(values[3], score, constant(score.dtype(), -std::numeric_limits<double>::infinity()));
-  return {Op::Attend, score.type(), {score, values[2], key}};
-}
-
 /// Builds the kernel of one cluster.
 class Emitter {
  public:
@@ -65,7 +57,7 @@ class Emitter {
     for (const Use* use : cluster.outputs) stores.push_back(write(*use));
     step_.decisions = cluster.decisions;
     const Node body = substitute(with_gathered_indices(statement(Op::Group, stores)), cluster.renamed);
-    return finish(cluster.root().is(Op::Scatter) ? "scatter" : "fused", body, cluster.ranges);
+    return finish(cluster.root().is(Op::Scatter) ? "scatter" : name_, body, cluster.ranges);
   }
 
   Step copy(const Node& from, const Node& to) {
@@ -132,7 +124,10 @@ class Emitter {
       case Op::Symbol: return widen(node);
       case Op::Iota: return use.coordinates[0];
       case Op::Reduce: return reduction(node.as<ReduceInfo>().op, values[0], use.extra);
-      case Op::Call: return attention(values, use.extra[0], use.extra[1]);
+      case Op::Call:
+        if (is_constant(use.extra[0][0], 0)) return constant(node.dtype(), 0);
+        name_ = streamed_kernel(node);
+        return streamed_value(node, values, use.extra);
       case Op::Scan:
       case Op::Sort: return {node.op(), node.type(), {values[0], use.cluster->ranges.back()}, node.argument()};
       case Op::Gather: {
@@ -181,7 +176,9 @@ class Emitter {
     sources.insert(sources.end(), ranges.begin(), ranges.end());
     const Node kernel = statement(Op::Kernel, sources, name);
     NodeMap<Node> numbered;
-    for (const Nodes& group : {ranges, find_all(kernel, Op::Range)}) {
+    Nodes others = find_all(kernel, Op::Range);
+    std::ranges::stable_sort(others, {}, &Node::number);
+    for (const Nodes& group : {ranges, others}) {
       for (const Node& old : group) numbered.emplace(old, range(static_cast<int>(numbered.size()), old[0]));
     }
     step_.kernel = simplify_(substitute(kernel, numbered));
@@ -194,6 +191,7 @@ class Emitter {
   std::unordered_map<const Use*, Node> values_;
   NodeMap<Node> gathered_;
   Node error_word_;
+  std::string name_ = "fused";
 };
 
 }  // namespace

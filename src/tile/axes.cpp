@@ -59,6 +59,10 @@ Node stand_in(int number, DType dtype) {
   return {Op::Symbol, dtype, {}, SymbolInfo{"stand-in " + std::to_string(number), any.min, any.max}};
 }
 
+bool is_stand_in(const Node& node) {
+  return node.is(Op::Symbol) && node.as<SymbolInfo>().name.starts_with("stand-in ");
+}
+
 Nodes accesses_of(const Node& expression) {
   Nodes nodes = toposort(expression);
   std::erase_if(nodes, [](const Node& node) { return !node.is(Op::Load) && !node.is(Op::Store); });

@@ -14,6 +14,7 @@ Node join(const Nodes& ranges, int spare, Node& expression, Node& other);
 
 /// A scalar that stands for a value which a family computes apart, such as a reduction.
 Node stand_in(int number, DType dtype);
+bool is_stand_in(const Node& node);
 
 /// The Loads and Stores of an expression.
 Nodes accesses_of(const Node& expression);

@@ -5,12 +5,15 @@
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/contraction.h"
-#include "tile/view.h"
+#include "tile/results.h"
 
 namespace pellucid::tile {
 namespace {
 
 using namespace ir;
+
+/// What a thread of a matrix group has for sums and loaded values, beside its addresses.
+constexpr int kTileRegisters = 192;
 
 struct Size {
   std::int64_t stack;
@@ -134,7 +137,14 @@ class Emitter {
     // Blocks that feed a matrix unit persist, so that one tile's loads run under the epilogue of the tile before.
     builder_.share_out(units_, [&](const Node& unit) {
       locate(unit);
-      if (!on_unit_) builder_.fill(accumulator, constant(row_.accumulator, 0));
+      Epilogue epilogue(builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
+                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator),
+                        on_unit_ ? target_.copy_engine : CopyEngine{});
+      if (on_unit_) {
+        epilogue.load_early(kTileRegisters - layout_of(accumulator).slot_count());
+      } else {
+        builder_.fill(accumulator, constant(row_.accumulator, 0));
+      }
       builder_.loop(maximum(ceil_div(product_.k[0], plan_.depth), 1), [&](const Node& step) {
         const Node fill = builder_.capture([&] {
           stage(a_, row_start_, step * plan_.depth, 1);
@@ -148,11 +158,7 @@ class Emitter {
         builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
         builder_.emit(Op::Release, {ring_});
       }
-      write_results(
-          builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
-          corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), product_.result,
-          [&](const Node& r, const Node& c) { return read(accumulator, r, c); },
-          on_unit_ ? target_.copy_engine : CopyEngine{});
+      epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(accumulator, r, c); }}});
     });
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
   }

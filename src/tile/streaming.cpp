@@ -41,24 +41,46 @@ void split_mask(Attention& attention) {
   attention.score = simplify(where(rest, score[1], score[2]));
 }
 
-Attention analyze(const Node& kernel, const Node& attend) {
+/// Replaces the reductions over the keys by stand-ins, and returns the stores.
+Node detach_reductions(const Node& kernel, Attention& found) {
+  NodeMap<Node> stand_ins;
+  for (const Node& node : toposort(kernel[0], [](const Node& x) { return !x.is(Op::Reduce) && !x.is(Op::Attend); })) {
+    if (!node.is(Op::Reduce) && !node.is(Op::Attend)) continue;
+    const bool is_total = node.is(Op::Reduce) && node.as<ReduceInfo>().op == Op::Add;
+    const DType type = node.dtype();
+    found.key = node.sources().back();
+    found.result = stand_in(1, type);
+    found.peak = stand_in(2, type);
+    found.total = stand_in(3, type);
+    stand_ins.emplace(node, node.is(Op::Attend) ? found.result : is_total ? found.total : found.peak);
+    if (node.is(Op::Attend)) found.v = node[1];
+    // A total holds the peak, as its last reduction.
+    found.score = is_total ? find_all(node[0], Op::Reduce).back()[0] : node[0];
+  }
+  return substitute(kernel[0], stand_ins);
+}
+
+Attention analyze(const Node& kernel) {
   const Nodes& sources = kernel.sources();
-  const DType type = attend.dtype();
-  Attention found{.query = sources[sources.size() - 2],
-                  .key = attend[2],
-                  .depth = range(kSpareRanges, index(1)),
-                  .width = sources.back(),
-                  .q = constant(type, 0),
-                  .k = constant(type, 0),
-                  .v = attend[1],
-                  .dot = stand_in(0, type),
-                  .score = attend[0],
-                  .result = stand_in(1, type)};
+  Attention found{
+      .query = sources[sources.size() - 2], .depth = range(kSpareRanges, index(1)), .width = sources.back()};
+  const Node group = detach_reductions(kernel, found);
+  const DType type = found.result.dtype();
+  found.q = found.k = constant(type, 0);
+  found.dot = stand_in(0, type);
+  if (!found.v) found.v = constant(type, 0);
+  Nodes outputs;
+  Nodes statistics;
+  for (const Node& store : group.sources()) {
+    const Nodes symbols = find_all(store, Op::Symbol);
+    const bool of_query = std::ranges::count(symbols, found.peak) + std::ranges::count(symbols, found.total) != 0;
+    (of_query ? statistics : outputs).push_back(of_query ? substitute(store, {{found.width, index(0)}}) : store);
+  }
   // The simplifier may have folded constant operands into the product, or the product out of the score.
-  for (const Node& dot : find_all(attend[0], Op::Reduce)) {
+  for (const Node& dot : find_all(found.score, Op::Reduce)) {
     const Node& term = dot[0];
     found.depth = dot[1];
-    found.score = substitute(attend[0], {{dot, found.dot}});
+    found.score = substitute(found.score, {{dot, found.dot}});
     if (term.is(Op::Mul) && !depends_on(term[0], found.key) && !depends_on(term[1], found.query)) {
       found.q = term[0];
       found.k = term[1];
@@ -67,7 +89,8 @@ Attention analyze(const Node& kernel, const Node& attend) {
       found.k = depends_on(term, found.key) ? term : constant(type, 1);
     }
   }
-  Node parts = tuple({found.q, found.k, found.v, found.score, substitute(kernel[0], {{attend, found.result}})});
+  Node parts =
+      tuple({found.q, found.k, found.v, found.score, statement(Op::Group, outputs), statement(Op::Group, statistics)});
   Node unused = tuple({});
   found.batch = coalesce({sources.begin() + 1, sources.end() - 2}, parts, unused);
   found.q = parts[0];
@@ -75,6 +98,7 @@ Attention analyze(const Node& kernel, const Node& attend) {
   found.v = parts[2];
   found.score = parts[3];
   found.group = parts[4];
+  if (!statistics.empty()) found.statistics = simplify(parts[5]);
   split_mask(found);
   return found;
 }
@@ -111,8 +135,8 @@ std::string Attention::name() const {
   return kernel_name("attention", ranges);
 }
 
-Tiled stream(const Node& kernel, const Node& attend, const Target& target, const Planner& planner) {
-  const Attention attention = analyze(kernel, attend);
+Tiled stream(const Node& kernel, const Target& target, const Planner& planner) {
+  const Attention attention = analyze(kernel);
   const DType stored = attention.k.is(Op::Cast) ? attention.k[0].dtype() : attention.k.dtype();
   const MatrixRow* row =
       streaming_row({stored, attention.query[0], attention.key[0], attention.depth[0], attention.width[0]}, target);
@@ -134,6 +158,16 @@ Tiled stream(const Node& kernel, const Node& attend, const Target& target, const
   }
   tiled->decisions.insert(tiled->decisions.begin(), decision);
   return *tiled;
+}
+
+void write_statistics(Builder& builder, const Attention& attention, const Places& batch, const Place& query,
+                      const Node& peak, const Node& total, double factor) {
+  if (!attention.statistics) return;
+  builder.map(layout_of(peak), [&](const Node& r, const Node& c) {
+    const Node highest = factor == 1 ? read(peak, r, c) : read(peak, r, c) / factor;
+    return place(attention.statistics, batch + Places{query.moved(r + c)},
+                 {{attention.peak, highest}, {attention.total, read(total, r, c)}});
+  });
 }
 
 Node minus_infinity(DType dtype) { return constant(dtype, -std::numeric_limits<double>::infinity()); }

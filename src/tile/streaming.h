@@ -39,20 +39,29 @@ struct Attention {
   Node key_limit;
   Node result;
   Node group;
+  /// Null, or the stores of each query, in which these stand for its highest score and its sum of exp(score - peak).
+  Node statistics;
+  Node peak;
+  Node total;
 
   [[nodiscard]] Node limit_at(const Places& places, const Node& query_number) const;
   [[nodiscard]] std::string name() const;
 };
 
-/// Tiles a kernel whose anchor is an Attend. It never stores the scores, and skips keys that a mask such as the
-/// causal one hides from a whole block.
-Tiled stream(const Node& kernel, const Node& attend, const Target& target, const Planner& planner);
+/// Tiles a kernel around an Attend, or around the statistics of its scores, or both. It never stores the scores, and
+/// skips keys that a mask such as the causal one hides from a whole block.
+Tiled stream(const Node& kernel, const Target& target, const Planner& planner);
 
 /// The programs of the family. The first gives nothing if the copy engine cannot reach an operand.
 std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target,
                                     const Planner& planner);
 Tiled stream_query_lanes(const Attention& attention, const Target& target, const Planner& planner);
 Tiled stream_single_query(const Attention& attention, const Target& target, const Planner& planner);
+
+/// Runs the stores of the statistics, if any. The register tiles hold a value for each query from `query` on, in one
+/// row or one column. `peak` is held times `factor`.
+void write_statistics(Builder& builder, const Attention& attention, const Places& batch, const Place& query,
+                      const Node& peak, const Node& total, double factor = 1);
 
 Node minus_infinity(DType dtype);
 /// What scores are lowered by before exp: their maximum, or 0 while every one has been -inf.

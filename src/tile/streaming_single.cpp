@@ -55,6 +55,7 @@ class Emitter {
       builder_.barrier();
     });
     const Node total = builder_.fold(total_, Op::Add, 1);
+    write_statistics(builder_, attention_, batch_, {attention_.query, index(0), Edge::Inside}, peak_, total);
     const Node output = builder_.fold(output_, Op::Add, 0);
     builder_.map(layout_of(output), [&](const Node& r, const Node& c) {
       const Node value = read(output, r, c) * safe_reciprocal(read(total, 0, 0));

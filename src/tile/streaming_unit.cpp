@@ -5,8 +5,9 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/results.h"
 #include "tile/streaming.h"
-#include "tile/view.h"
+#include "tile/unit_walk.h"
 
 namespace pellucid::tile {
 namespace {
@@ -19,8 +20,6 @@ struct Stream {
   Node ring;
   Node tile;
 };
-
-int padded(const Node& range, int unit) { return static_cast<int>(divide_up(range[0].max(), unit)) * unit; }
 
 /// The next tile's queries are loaded early where they take little room.
 int query_stages(int depth) { return depth <= 64 ? 2 : 1; }
@@ -40,9 +39,8 @@ Plan make_plan(const Attention& attention, const MatrixRow& row, const Target& t
             .depth = std::max(depth, width) > 128 || attention.key[0].max() <= 64 ? 64 : 128,
             .row_threads = groups,
             .column_threads = row.threads};
-  const std::int64_t tiles =
-      typical(product(extents_of(attention.batch))) * divide_up(typical(attention.query[0]), plan.rows);
-  if (depends_on(attention.key_limit, attention.query) && tiles > target.processors) plan.band = 2;
+  if (depends_on(attention.key_limit, attention.query))
+    plan.band = RowWalk::band(attention.batch, attention.query, plan.rows, target.processors);
   const auto settle = [&](Plan& other) {
     other.rows = other.row_threads * row.m;
     const std::int64_t room = target.local_bytes - copy_out_bytes(other.rows, target.copy_engine) - 1024 -
@@ -67,10 +65,8 @@ class Emitter {
         plan_(plan),
         row_(row),
         engine_(target.copy_engine),
-        query_tiles_(simplify(ceil_div(attention.query[0], plan.rows))),
-        runs_(simplify(ceil_div(query_tiles_, plan.band))),
-        units_(simplify(product(extents_of(attention.batch)) * runs_)),
-        builder_({minimum(units_, target.processors)}),
+        walk_(attention.batch, attention.query, plan, target.processors),
+        builder_(walk_.grid()),
         depth_(padded(attention.depth, engine_.swizzle / size_of(row.operand))),
         q_(make_stream(views[0], plan.rows, depth_, query_stages(depth_))),
         k_(make_stream(views[1], plan.depth, depth_, plan.stages)),
@@ -84,17 +80,10 @@ class Emitter {
         total_(builder_.registers(row.accumulator, layout_of(scores_).sliced(1, 8))) {}
 
   Node build() {
-    // Blocks persist, so that one tile's loads run under the end of the tile before.
-    builder_.share_out(units_, [&](const Node& unit) {
-      Nodes extents = extents_of(attention_.batch);
-      extents.push_back(maximum(runs_, 1));
-      const Nodes at = unflatten(unit, extents);
-      batch_ = inside(attention_.batch, at);
-      // Where later queries see more keys, a tile from each end makes every unit the same amount of work.
-      builder_.loop(Span(query_tiles_, plan_.band, at.back()).length, [&](const Node& end) {
-        first_query_ = simplify(maximum(at.back() * end + (query_tiles_ - 1 - at.back()) * (1 - end), 0) * plan_.rows);
-        attend();
-      });
+    walk_.run(builder_, [&](const Places& batch, const Node& first_query) {
+      batch_ = batch;
+      first_query_ = first_query;
+      attend();
     });
     return builder_.finish(attention_.name(), plan_.threads());
   }
@@ -133,6 +122,8 @@ class Emitter {
     start_output();
     const Node total = builder_.fold(total_, Op::Add, 1);
     builder_.assign(shrink_, [&](const Node& r, const Node& /*column*/) { return safe_reciprocal(read(total, r, 0)); });
+    write_statistics(builder_, attention_, batch_, {attention_.query, first_query_}, peak_, total,
+                     plain_scale() ? std::numbers::log2e : 1);
     finish(output_, v_, 0);
     write_results(
         builder_, attention_.group, batch_, {attention_.query, first_query_}, {attention_.width, index(0)},
@@ -222,9 +213,7 @@ class Emitter {
   const Plan& plan_;
   const MatrixRow& row_;
   const CopyEngine& engine_;
-  Node query_tiles_;
-  Node runs_;  ///< Of one head: the tiles that a block takes together.
-  Node units_;
+  RowWalk walk_;
   Builder builder_;
   Places batch_;
   Node first_query_;

@@ -1,6 +1,7 @@
 #include "tile/tile.h"
 
 #include "pellucid/symbolic/simplify.h"
+#include "tile/chain.h"
 #include "tile/contraction.h"
 #include "tile/map_reduce.h"
 #include "tile/ordered.h"
@@ -17,9 +18,11 @@ Tiled build(const Node& kernel, int slots, const Target& target, const Planner& 
   for (const Node& node : toposort(kernel)) {
     if (node.is(Op::Scan)) return scan(kernel, node, target);
     if (node.is(Op::Sort)) return sort(kernel, node, slots, target);
-    if (node.is(Op::Attend)) return stream(kernel, node, target, planner);
+    if (node.is(Op::Attend)) return stream(kernel, target, planner);
     if (node.is(Op::Reduce)) reductions.push_back(node);
   }
+  if (kernel.as<std::string>() == "attention" && !reductions.empty()) return stream(kernel, target, planner);
+  if (kernel.as<std::string>() == "chain" && !reductions.empty()) return chain(kernel, target, planner);
   if (reductions.size() == 1) {
     const Nodes ranges(kernel.sources().begin() + 1, kernel.sources().end());
     if (auto product = find_contraction(reductions[0], ranges, kernel[0]))

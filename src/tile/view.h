@@ -27,9 +27,4 @@ Node swizzled_tile(Builder& builder, DType dtype, int rows, int columns, const C
 /// The shared memory that lowering takes for the CopyOuts of a block with that many rows.
 constexpr int copy_out_bytes(int rows, const CopyEngine& engine) { return 2 * rows * engine.swizzle; }
 
-/// Runs the stores of `group` for a register tile's worth of results, whose corner is that of `row` and `column`.
-/// `value` replaces the stand-in `result`. Stores go through the copy engine where it can take them.
-void write_results(Builder& builder, const Node& group, const Places& batch, const Place& row, const Place& column,
-                   const Layout& layout, const Node& result, const MapBody& value, const CopyEngine& engine);
-
 }  // namespace pellucid::tile

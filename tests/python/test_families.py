@@ -168,6 +168,54 @@ def test_attention_with_masks_that_hide_whole_rows(target, dtype):
     assert_close(ours, theirs, dtype)
 
 
+def our_gradients(function, *inputs):
+    """Of the sum of the result times the last input, by the others."""
+    *inputs, seed = inputs
+    return tuple(pel.grad(lambda *x: pel.sum(function(*x) * seed), argnums=tuple(range(len(inputs))))(*inputs))
+
+
+def their_gradients(function, *inputs):
+    *inputs, seed = inputs
+    inputs = [x.double().requires_grad_() for x in inputs]
+    return torch.autograd.grad(function(*inputs), inputs, seed.double())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "shared", "queries", "keys", "depth", "width", "causal"),
+    [
+        ("float32", 2, 1, 37, 101, 20, 12, True),
+        ("float32", 1, 1, 1, 9, 3, 1, False),
+        ("float64", 1, 1, 9, 5, 8, 8, True),
+        ("bfloat16", 2, 2, 140, 270, 64, 64, True),
+        ("bfloat16", 1, 1, 130, 130, 128, 128, True),
+        ("float16", 2, 1, 30, 50, 20, 136, False),
+    ],
+)
+def test_attention_gradients(target, dtype, heads, shared, queries, keys, depth, width, causal):
+    shapes = (1, heads, queries, depth), (1, shared, keys, depth), (1, shared, keys, width), (1, heads, queries, width)
+
+    def theirs(q, k, v):
+        # The queries that see no key would make the reference's gradients NaN.
+        blind = max(queries - keys, 0)
+        return F.pad(reference_attention(q[:, :, blind:], k, v, causal=causal), (0, 0, blind, 0))
+
+    check(
+        target,
+        dtype,
+        lambda *x: our_gradients(lambda *y: pel.nn.attention(*y, causal=causal), *x),
+        lambda *x: their_gradients(theirs, *x),
+        *shapes,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_gradients_under_a_bias_as_low_as_a_float_goes(target, dtype):
+    *inputs, bias = draw(dtype, (1, 2, 20, 16), (1, 2, 70, 16), (1, 2, 70, 16), (1, 2, 20, 16), (20, 70))
+    bias[5] = torch.finfo(bias.dtype).min
+    ours = our_gradients(lambda *x: pel.nn.attention(*x, upload(bias, target)), *(upload(x, target) for x in inputs))
+    assert_close(ours, their_gradients(lambda *x: reference_attention(*x, bias.double()), *inputs), dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_compilation_serves_every_length(target, dtype):
     def ours(x, w):

@@ -216,14 +216,6 @@ def test_autocast_rounds_products_and_keeps_float32_gradients(target):
     assert np.linalg.norm(np.asarray(found) - leaf.grad.numpy()) < 0.02 * np.linalg.norm(leaf.grad)
 
 
-def test_stored_attention_scores_are_a_decision():
-    pel.record_decisions()
-    pel.grad(lambda x: pel.sum(nn.attention(x, x, x)))(pel.ones((3, 2), device="interp"))
-    found = [(each.chose, each.slow_path) for each in pel.decisions() if each.site == "gradient"]
-    pel.stop_recording_decisions()
-    assert found == [("stored scores [3, 3]", True)]
-
-
 def test_autocast_is_part_of_a_signature():
     x = pel.ones((2, 2))
     product = pel.jit(lambda x: x @ x)

@@ -1,0 +1,216 @@
+#include "ops/attention.h"
+
+#include <limits>
+#include <numbers>
+
+#include "base/fail.h"
+#include "ops/calls.h"
+#include "ops/contraction.h"
+#include "ops/math.h"
+#include "ops/movement.h"
+#include "ops/reduce.h"
+#include "pellucid/symbolic/simplify.h"
+
+namespace pellucid::ops {
+namespace {
+
+using ir::index;
+
+constexpr std::string_view kOp = "attention";
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Node spread(const Node& rows, const Node& x) { return source_for(kOp, rows, x.shape()); }
+Node transposed(const Node& x) { return swap_axes(kOp, x, -1, -2); }
+
+Node streamed_call(Streamed kind, const Node& definition, Nodes operands) {
+  operands.insert(operands.begin(), definition);
+  return {Op::Call, definition.dtype(), std::move(operands), std::string(call_name(kind))};
+}
+
+Node masked(const Node& keep, const Node& x, double otherwise) {
+  return ir::is_constant(keep, 1) ? x : ir::where(keep, x, like(x, otherwise));
+}
+
+/// Without a bias, which may be as low as a float goes, a query's peak and total fit in one number.
+bool is_plain(const Node& bias) { return ir::is_constant(bias, 0); }
+
+/// Then 16-bit weights take one multiply-add and one exp2.
+bool uses_base_two(const Node& bias, DType stored) { return is_plain(bias) && is_half(stored); }
+
+Node unless_empty(const Node& peak, const Node& x, double otherwise) {
+  return ir::where(ir::eq(peak, -kInfinity), like(x, otherwise), x);
+}
+
+/// The softmax of the scores is weights / total.
+struct Softmax {
+  Node products;
+  Node peak;
+  Node weights;
+  Node total;
+};
+
+Softmax softmax_of(const Node& q, const Node& k, const Node& keep, const Node& bias, const Node& scale) {
+  const int keys = q.rank() - 1;
+  const Node products = wide_matmul(kOp, q, transposed(k));
+  const Node scores = attention_score(products, keep, bias, spread(scale, products));
+  const Node peak = detached(reduce(Op::Max, scores, {keys}));
+  const Node weights = approximate(Op::Exp, {scores - spread(unless_empty(peak, peak, 0), scores)}, q.dtype());
+  return {products, peak, weights, reduce(Op::Add, weights, {keys})};
+}
+
+/// Dividing by 0 in a row without keys would make a second derivative NaN.
+Node share_of(const Node& peak, const Node& total) { return unless_empty(peak, 1 / unless_empty(peak, total, 1), 0); }
+
+Node attention_call(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
+                    const Node& scale) {
+  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
+  const Node mixed = wide_matmul(kOp, softmax.weights, v);
+  return streamed_call(Streamed::Output, mixed * spread(share_of(softmax.peak, softmax.total), mixed),
+                       {q, k, v, keep, bias, scale});
+}
+
+/// How many heads of q share one of k and v.
+Node group_of(const Node& q, const Node& k, const Node& v) {
+  const auto message = [&] {
+    return fmt::format(
+        "attention: q {}, k {} and v {} are not [batch, heads, queries, d], [batch, kv_heads, keys, d] and "
+        "[batch, kv_heads, keys, dv], where kv_heads divides heads",
+        describe(q.shape()), describe(k.shape()), describe(v.shape()));
+  };
+  const std::string_view op = kOp;
+  if (q.rank() < 2 || k.rank() != q.rank() || v.rank() != q.rank() || !agree(op, q.shape().back(), k.shape().back()) ||
+      !agree(op, k.shape()[k.rank() - 2], v.shape()[v.rank() - 2])) {
+    throw ValueError(message());
+  }
+  if (q.rank() == 2) return index(1);
+  const Node& heads = q.shape()[q.rank() - 3];
+  const Node& shared = k.shape()[k.rank() - 3];
+  if (!agree(op, shared, v.shape()[v.rank() - 3])) throw ValueError(message());
+  if (heads == shared || is_one(shared) || is_one(heads)) return index(1);
+  require(ir::lt(0, shared) & ir::eq(heads % shared, 0), message);
+  return ir::simplify(heads / shared);
+}
+
+Nodes batch_of(const Node& x) { return {x.shape().begin(), x.shape().end() - 2}; }
+
+Nodes followed_by(Nodes batch, const Node& rows, const Node& columns) {
+  batch.insert(batch.end(), {rows, columns});
+  return batch;
+}
+
+}  // namespace
+
+Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale) {
+  return masked(keep, is_plain(bias) ? product * scale : product * scale + bias, -kInfinity);
+}
+
+Node attention_probability(const Node& product, const Node& keep, const Node& bias, const Node& scale,
+                           const Node& shift, const Node& share, DType stored) {
+  if (uses_base_two(bias, stored)) {
+    const Node exponent = ir::fma(product, scale * std::numbers::log2e, -shift);
+    return approximate(Op::Exp2, {masked(keep, exponent, -kInfinity)}, stored);
+  }
+  const Node weight = approximate(Op::Exp, {attention_score(product, keep, bias, scale) - shift}, stored);
+  return is_plain(bias) ? weight : weight * share;
+}
+
+Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale) {
+  const std::string_view op = kOp;
+  const DType dtype = promote(promote(q.dtype(), k.dtype()), v.dtype());
+  if (!is_float(dtype)) fail<TypeError>("attention: takes floats, not {}", name_of(dtype));
+  if (mask && is_integer(mask.dtype())) {
+    fail<TypeError>("attention: a mask holds bools to keep or floats to add, not {}", name_of(mask.dtype()));
+  }
+  if (scale && scale.rank() != 0) fail<ValueError>("attention: the scale is a number, not {}", describe(scale.shape()));
+  const DType wide = widened(dtype);
+  const Node group = group_of(q, k, v);
+  const bool grouped = !is_one(group);
+  const int heads = q.rank() - 3;
+  const auto as_q = [&](const Node& x) {
+    return grouped ? with_extent(batch_of(x), heads, q.shape()[heads]) : batch_of(x);
+  };
+  const Nodes batch = broadcast_shapes(op, {batch_of(q), as_q(k), as_q(v)});
+  Nodes inner = batch;
+  if (grouped) {
+    inner.back() = k.shape()[heads];
+    inner.push_back(group);
+  }
+
+  const Node& queries = q.shape()[q.rank() - 2];
+  const Node& keys = k.shape()[k.rank() - 2];
+  const Node& depth = q.shape().back();
+  const Nodes square = followed_by(inner, queries, keys);
+  const auto per_head = [&](std::string_view what, const Node& x, const Node& columns) {
+    return reshape(broadcast_to(what, x, followed_by(batch, queries, columns)), followed_by(inner, queries, columns));
+  };
+  const auto per_group = [&](const Node& x, const Node& columns) {
+    return broadcast_to(op, convert(grouped ? unsqueeze(x, heads + 1) : x, dtype), followed_by(inner, keys, columns));
+  };
+
+  Node keep = ir::boolean(true);
+  Node bias = ir::constant(wide, 0);
+  if (mask && mask.dtype() == DType::Bool) keep = per_head("attention: mask", mask, keys);
+  if (mask && is_float(mask.dtype())) bias = per_head("attention: mask", convert(mask, wide), keys);
+  if (causal && !is_one(queries)) {
+    const int last = static_cast<int>(square.size()) - 1;
+    const Node earlier = ir::le(iota(square, last), iota(square, last - 1) + ir::simplify(keys - queries));
+    keep = keep.rank() == 0 ? earlier : earlier & keep;
+  }
+  const Node factor = convert(scale ? scale : ir::simplify(rsqrt(convert(depth, DType::Float64))), wide);
+  const Node result = attention_call(per_head(op, convert(q, dtype), depth), per_group(k, depth),
+                                     per_group(v, v.shape().back()), keep, bias, factor);
+  return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));
+}
+
+Nodes attention_gradients(const Node& call, const Node& seed) {
+  Nodes operands(call.sources().begin() + 1, call.sources().end());
+  const auto& [q, k, v, keep, bias, scale] = std::array{call[1], call[2], call[3], call[4], call[5], call[6]};
+  const DType stored = q.dtype();
+  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
+  const Node peak = detached(streamed_call(Streamed::Peak, softmax.peak, operands));
+  const Node total = streamed_call(Streamed::Total, softmax.total, operands);
+  Node shift = unless_empty(peak, is_plain(bias) ? peak + log(unless_empty(peak, total, 1)) : peak, 0);
+  if (uses_base_two(bias, stored)) shift = shift * std::numbers::log2e;
+  const Node share = is_plain(bias) ? like(total, 1) : share_of(peak, total);
+
+  // Operands are rounded to the type of q, so that 16-bit products use matrix instructions.
+  const auto product = [&](const Node& a, const Node& b) { return wide_matmul(kOp, convert(a, stored), b); };
+  const bool was_widened = seed.is(Op::Cast) && seed[0].dtype() == stored;
+  const Node slope = was_widened ? seed[0] : convert(seed, stored);
+  const Node expected = reduce(Op::Add, widen(slope) * widen(convert(call, stored)), {call.rank() - 1});
+  const Node& square = softmax.products;
+  const Node probabilities = attention_probability(square, keep, bias, spread(scale, square), spread(shift, square),
+                                                   spread(share, square), stored);
+  const Node scores = masked(keep, probabilities * (product(slope, transposed(v)) - spread(expected, square)), 0);
+
+  operands.insert(operands.end(), {slope, shift, share, expected, Node()});
+  const auto mix = [&](Streamed kind, const Node& weights, const Node& rows) {
+    operands.back() = rows;
+    return streamed_call(kind, product(weights, rows), operands);
+  };
+  const Node of_q = mix(Streamed::QueryGradient, scores, k);
+  const Node of_k = mix(Streamed::KeyGradient, transposed(scores), q);
+  const Node of_v = mix(Streamed::ValueGradient, transposed(probabilities), slope);
+  const auto scaled = [&](const Node& x) { return convert(x * spread(scale, x), stored); };
+  return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, scores, of_q * widen(q)};
+}
+
+std::string_view call_name(Streamed kind) {
+  constexpr std::array<std::string_view, 6> kNames{"attention",
+                                                   "attention_peak",
+                                                   "attention_total",
+                                                   "attention_query_gradient",
+                                                   "attention_key_gradient",
+                                                   "attention_value_gradient"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::optional<Streamed> streamed_kind(const Node& node) {
+  if (!node.is(Op::Call) || !node.as<std::string>().starts_with(kOp)) return std::nullopt;
+  for (int i = 0; i <= static_cast<int>(Streamed::ValueGradient); ++i) {
+    if (node.as<std::string>() == call_name(static_cast<Streamed>(i))) return static_cast<Streamed>(i);
+  }
+  return std::nullopt;
+}
+
+}  // namespace pellucid::ops

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "ops/promotion.h"
+
+/// Attention and its gradients, as Calls that a schedule family computes without storing the scores.
+namespace pellucid::ops {
+
+/// Each is Call(definition, q, k, v, keep, bias, scale), whose q, k and v have one type and one batch shape. A gradient
+/// has five more sources: the gradient of the output, each query's shift, share and expected slope, and the rows that
+/// its weights mix.
+enum class Streamed : std::uint8_t {
+  Output,
+  Peak,           ///< Of each query: its highest score.
+  Total,          ///< Of each query: the sum of exp(score - peak), or 0 without keys.
+  QueryGradient,  ///< Before scaling, as is the next.
+  KeyGradient,
+  ValueGradient,
+};
+
+std::string_view call_name(Streamed kind);
+std::optional<Streamed> streamed_kind(const Node& node);
+constexpr bool is_gradient(Streamed kind) { return kind >= Streamed::QueryGradient; }
+
+/// Narrows an Output. The mask and the scale may be null.
+Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale);
+
+/// What each source of an Output gets when it has the gradient `seed`. That of the scale is still to be summed.
+Nodes attention_gradients(const Node& call, const Node& seed);
+
+// ---- What the definitions compute from the product of a query and a key. Kernels do the same with elements.
+
+Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale);
+Node attention_probability(const Node& product, const Node& keep, const Node& bias, const Node& scale,
+                           const Node& shift, const Node& share, DType stored);
+
+}  // namespace pellucid::ops
