@@ -56,7 +56,7 @@ void bind_files(nb::module_& core) {
 }
 
 void bind_tokenizer(nb::module_& core) {
-  nb::class_<Tokenizer> tokenizer(core, "Tokenizer", "A byte-level BPE tokenizer.");
+  nb::class_<Tokenizer> tokenizer(core, "Tokenizer", "A byte-level BPE or WordPiece tokenizer.");
   tokenizer.def_static(
       "load",
       [](nb::handle name) {

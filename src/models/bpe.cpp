@@ -54,10 +54,11 @@ std::pair<std::string_view, std::string_view> halves_of(const Json& merge) {
   merge.refuse("must be a pair of tokens");
 }
 
-void refuse_other_models(const Json& model) {
+Json checked_vocab(const Json& model) {
   // Old files leave the type out.
   if (const Json type = model["type"]; type.string_or(model["merges"].is_null() ? "" : "BPE") != "BPE") {
-    type.refuse(fmt::format("is {}, and only byte-level BPE is supported", formats::quoted(type.string())));
+    type.refuse(
+        fmt::format("is {}, and only byte-level BPE and WordPiece are supported", formats::quoted(type.string())));
   }
   for (const std::string_view affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model[affix].string_or("").empty()) model[affix].refuse("is set, and only byte-level BPE is supported");
@@ -66,22 +67,15 @@ void refuse_other_models(const Json& model) {
     model["byte_fallback"].refuse("marks a SentencePiece tokenizer, and only byte-level BPE is supported");
   }
   if (model["dropout"].number_or(0) != 0) model["dropout"].refuse("makes tokens random, which is not supported");
+  return model["vocab"];
 }
 
 }  // namespace
 
 Bpe::Bpe(const Json& model)
-    : fuse_unknown_(model["fuse_unk"].boolean_or(false)), whole_words_first_(model["ignore_merges"].boolean_or(false)) {
-  refuse_other_models(model);
-  const std::vector<Json> vocabulary = model["vocab"].members();
-  if (vocabulary.empty()) model["vocab"].refuse("holds no tokens");
-  ids_.reserve(vocabulary.size());
-  for (const Json& entry : vocabulary) {
-    const int id = entry.integer(0, kMaxTokenId);
-    if (id >= size()) tokens_.resize(id + 1);
-    tokens_[id] = entry.key();
-    ids_[entry.key()] = id;
-  }
+    : Vocabulary(checked_vocab(model)),
+      fuse_unknown_(model["fuse_unk"].boolean_or(false)),
+      whole_words_first_(model["ignore_merges"].boolean_or(false)) {
   for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = id_of(spell(std::string(1, static_cast<char>(byte))));
   if (const Json unknown = model["unk_token"]; !unknown.is_null()) unknown_ = id_of(unknown.string());
   read_merges(model["merges"]);
@@ -102,11 +96,6 @@ void Bpe::read_merges(const Json& merges) {
     const int right_id = known(right);
     merges_[pair_key(left_id, right_id)] = {rank, known(joined.assign(left).append(right))};
   }
-}
-
-std::optional<std::int64_t> Bpe::id_of(std::string_view token) const {
-  const auto found = ids_.find(token);
-  return found == ids_.end() ? std::nullopt : std::optional<std::int64_t>(found->second);
 }
 
 const Bpe::Merge* Bpe::merge_of(int left, int right) const {

@@ -12,6 +12,8 @@
 #include "formats/json.h"
 #include "formats/utf8.h"
 #include "models/bpe.h"
+#include "models/normalizer.h"
+#include "models/wordpiece.h"
 #include "models/words.h"
 #include "pellucid/models/hub.h"
 
@@ -19,15 +21,10 @@ namespace pellucid {
 namespace {
 
 using formats::Json;
+using models::is_space;
 using Ids = std::vector<std::int64_t>;
 
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
-
-bool is_space(char32_t c) {
-  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(c));
-  return (c >= '\t' && c <= '\r') || c == 0x85 ||
-         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
-}
 
 bool is_word_character(char32_t c) {
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(c));
@@ -125,13 +122,32 @@ Frame frame_of_template(const Json& step) {
   return frame;
 }
 
+std::int64_t id_in(const Json& token) {
+  const std::vector<Json> pair = token.elements();
+  if (pair.size() != 2) token.refuse("must be a token and its id");
+  return pair[1].integer(0, models::kMaxTokenId);
+}
+
+/// Old files leave the type out.
+bool is_wordpiece(const Json& model) {
+  return model["type"].string_or(model["max_input_chars_per_word"].is_null() ? "" : "WordPiece") == "WordPiece";
+}
+
+std::unique_ptr<models::Vocabulary> vocabulary_of(const Json& model) {
+  if (is_wordpiece(model)) return std::make_unique<models::WordPiece>(model);
+  return std::make_unique<models::Bpe>(model);
+}
+
 Frame frame_of(const Json& stage) {
   Frame frame;
   for (const Json& step : models::steps_of(stage, "processors")) {
     const std::string_view type = step["type"].string();
     if (type == "ByteLevel") continue;
-    if (type != "TemplateProcessing") models::refuse_step(step, "ByteLevel and TemplateProcessing");
-    const Frame outer = frame_of_template(step);
+    if (type != "TemplateProcessing" && type != "BertProcessing") {
+      models::refuse_step(step, "ByteLevel, BertProcessing and TemplateProcessing");
+    }
+    const Frame outer =
+        type == "BertProcessing" ? Frame{{id_in(step["cls"])}, {id_in(step["sep"])}} : frame_of_template(step);
     frame.before.insert(frame.before.begin(), outer.before.begin(), outer.before.end());
     frame.after.insert(frame.after.end(), outer.after.begin(), outer.after.end());
   }
@@ -143,12 +159,13 @@ Frame frame_of(const Json& stage) {
 struct Tokenizer::Parts {
   explicit Parts(const std::string& path)
       : document(formats::JsonDocument::read(path)),
-        bpe(document.root()["model"]),
+        vocabulary(vocabulary_of(document.root()["model"])),
         normalizer(document.root()["normalizer"]),
-        splitter(document.root()["pre_tokenizer"]),
+        splitter(document.root()["pre_tokenizer"], !is_wordpiece(document.root()["model"])),
         frame(frame_of(document.root()["post_processor"])) {
+    if (is_wordpiece(document.root()["model"])) joiner.emplace(document.root()["decoder"]);
     for (const Json& step : models::steps_of(document.root()["decoder"], "decoders")) {
-      if (step["type"].string() != "ByteLevel") models::refuse_step(step, "ByteLevel decoders");
+      if (!joiner && step["type"].string() != "ByteLevel") models::refuse_step(step, "ByteLevel decoders");
     }
     for (const Json& entry : document.root()["added_tokens"].elements()) {
       AddedToken token = {.text = std::string(entry["content"].string()),
@@ -165,7 +182,8 @@ struct Tokenizer::Parts {
   }
 
   formats::JsonDocument document;
-  models::Bpe bpe;
+  std::unique_ptr<models::Vocabulary> vocabulary;
+  std::optional<models::PieceJoiner> joiner;
   models::Normalizer normalizer;
   models::WordSplitter splitter;
   Frame frame;
@@ -188,7 +206,7 @@ Ids Tokenizer::encode(std::string_view text, const EncodeOptions& options) const
   Ids ids = options.add_special_tokens ? parts.frame.before : Ids();
   parts.in_raw_text.encode(text, ids, [&](std::string_view raw) {
     parts.in_normalized_text.encode(parts.normalizer(raw), ids, [&](std::string_view plain) {
-      parts.splitter.split(plain, [&](std::string_view word) { parts.bpe.encode(word, ids); });
+      parts.splitter.split(plain, [&](std::string_view word) { parts.vocabulary->encode(word, ids); });
     });
   });
   if (options.add_special_tokens) ids.insert(ids.end(), parts.frame.after.begin(), parts.frame.after.end());
@@ -203,24 +221,24 @@ std::string Tokenizer::decode(std::span<const std::int64_t> ids, const DecodeOpt
 }
 
 std::int64_t Tokenizer::size() const {
-  return std::max(parts_->bpe.size(), parts_->added.empty() ? 0 : parts_->added.rbegin()->first + 1);
+  return std::max(parts_->vocabulary->size(), parts_->added.empty() ? 0 : parts_->added.rbegin()->first + 1);
 }
 
 std::optional<std::int64_t> Tokenizer::id_of(std::string_view token) const {
   for (const auto& [id, added] : parts_->added) {
     if (added.text == token) return id;
   }
-  return parts_->bpe.id_of(token);
+  return parts_->vocabulary->id_of(token);
 }
 
 std::string TextDecoder::push(std::int64_t id) {
   if (id < 0) fail<IndexError>("decode: {} is not a token id", id);
   const Tokenizer::Parts& parts = *tokenizer_.parts_;
-  if (const auto added = parts.added.find(id); added == parts.added.end()) {
-    unfinished_ += parts.bpe.bytes_of(id);
-  } else if (!(added->second.special && options_.skip_special_tokens)) {
-    unfinished_ += added->second.text;
-  }
+  const auto added = parts.added.find(id);
+  if (added != parts.added.end() && added->second.special && options_.skip_special_tokens) return {};
+  const std::string token = added != parts.added.end() ? added->second.text : parts.vocabulary->bytes_of(id);
+  if (token.empty()) return {};
+  unfinished_ += parts.joiner ? (*parts.joiner)(token, !std::exchange(started_, true)) : token;
 
   using State = formats::Utf8Sequence::State;
   std::string text;
@@ -235,6 +253,9 @@ std::string TextDecoder::push(std::int64_t id) {
   return text;
 }
 
-std::string TextDecoder::finish() { return std::exchange(unfinished_, {}).empty() ? "" : std::string(kReplacement); }
+std::string TextDecoder::finish() {
+  started_ = false;
+  return std::exchange(unfinished_, {}).empty() ? "" : std::string(kReplacement);
+}
 
 }  // namespace pellucid

@@ -2,11 +2,9 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <new>
 
 #include "base/fail.h"
@@ -21,6 +19,9 @@ using formats::Json;
 constexpr std::size_t kMaxSteps = 64;
 
 constexpr std::string_view kGpt2Words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+/// BERT counts the symbols of ASCII too.
+constexpr std::string_view kPunctuation = R"([\p{P}!-/:-@\[-`{-~])";
 
 enum class Behavior : std::uint8_t { Isolated, Removed, MergedWithPrevious, MergedWithNext, Contiguous };
 
@@ -134,30 +135,6 @@ void refuse_step(const Json& step, std::string_view supported) {
   step.refuse(fmt::format("has the type {}. Supported are {}.", formats::quoted(step["type"].string()), supported));
 }
 
-Normalizer::Normalizer(const Json& stage) {
-  for (const Json& step : steps_of(stage, "normalizers")) {
-    const std::string_view type = step["type"].string();
-    if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
-      refuse_step(step, "NFC, NFD, NFKC and NFKD");
-    }
-    forms_.push_back(UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                     (type.starts_with("NFK") ? UTF8PROC_COMPAT : 0));
-  }
-}
-
-std::string Normalizer::operator()(std::string_view text) const {
-  std::string result(text);
-  for (const int form : forms_) {
-    utf8proc_uint8_t* mapped = nullptr;
-    const utf8proc_ssize_t size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(result.data()),
-                                               std::ssize(result), &mapped, static_cast<utf8proc_option_t>(form));
-    const std::unique_ptr<void, void (*)(void*)> owner(mapped, std::free);
-    if (size < 0) fail<ValueError>("cannot normalise the text: {}", utf8proc_errmsg(size));
-    result.assign(reinterpret_cast<const char*>(mapped), size);
-  }
-  return result;
-}
-
 struct WordSplitter::Cut {
   Pattern pattern;
   Behavior behavior = Behavior::Isolated;
@@ -186,7 +163,7 @@ struct WordSplitter::Cut {
   }
 };
 
-WordSplitter::WordSplitter(const Json& stage) {
+WordSplitter::WordSplitter(const Json& stage, bool of_bytes) {
   bool byte_level = false;
   for (const Json& step : steps_of(stage, "pretokenizers")) {
     if (byte_level) step.refuse("comes after ByteLevel, which is supported only as the last step");
@@ -195,15 +172,18 @@ WordSplitter::WordSplitter(const Json& stage) {
       cuts_.push_back({pattern_of(step["pattern"]), behavior_of(step["behavior"]), step["invert"].boolean_or(false)});
     } else if (type == "Digits") {
       cuts_.push_back({Pattern::regex(step["individual_digits"].boolean_or(false) ? "\\p{N}" : "\\p{N}+", step)});
-    } else if (type == "ByteLevel") {
+    } else if (type == "BertPreTokenizer") {
+      cuts_.push_back({Pattern::regex("\\s+", step), Behavior::Removed});
+      cuts_.push_back({Pattern::regex(kPunctuation, step)});
+    } else if (type == "ByteLevel" && of_bytes) {
       byte_level = true;
       add_prefix_space_ = step["add_prefix_space"].boolean_or(true);
       if (step["use_regex"].boolean_or(true)) last_cut_ = std::make_unique<Cut>(Cut{Pattern::regex(kGpt2Words, step)});
     } else {
-      refuse_step(step, "ByteLevel, Split and Digits");
+      refuse_step(step, "Split, Digits, BertPreTokenizer and, for BPE, ByteLevel");
     }
   }
-  if (!byte_level) stage.refuse("has no ByteLevel step, and only byte-level BPE is supported");
+  if (of_bytes && !byte_level) stage.refuse("has no ByteLevel step, and only byte-level BPE is supported");
 }
 
 WordSplitter::~WordSplitter() = default;

@@ -16,20 +16,11 @@ std::vector<formats::Json> steps_of(const formats::Json& stage, std::string_view
 /// Throws an error that names the step's type and those that are `supported`.
 [[noreturn]] void refuse_step(const formats::Json& step, std::string_view supported);
 
-/// The "normalizer" of a tokenizer.json: Unicode's normal forms.
-class Normalizer {
- public:
-  explicit Normalizer(const formats::Json& stage);
-  std::string operator()(std::string_view text) const;
-
- private:
-  std::vector<int> forms_;
-};
-
-/// The "pre_tokenizer" of a tokenizer.json, which cuts text into the words that merges stay inside.
+/// The "pre_tokenizer" of a tokenizer.json, which cuts text into the words that tokens stay inside.
 class WordSplitter {
  public:
-  explicit WordSplitter(const formats::Json& stage);
+  /// A vocabulary of bytes needs the ByteLevel step, and no other takes it.
+  WordSplitter(const formats::Json& stage, bool of_bytes);
   ~WordSplitter();
 
   /// `text` must be UTF-8.

@@ -1,5 +1,6 @@
 """The tokenizer against the tokenizers package."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -81,6 +82,36 @@ def test_a_real_tokenizer_gives_the_same_ids_and_text(name: str) -> None:
             assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
 
 
+def assert_wordpiece_agrees(ours: pel.Tokenizer, theirs: tokenizers.Tokenizer) -> None:
+    theirs.no_padding()
+    theirs.no_truncation()
+    assert_agrees(ours, theirs)
+    for text in ["[CLS] don't [MASK]! x[SEP]", "a" * 100, "a" * 101, *TEXTS]:
+        ids = theirs.encode(text).ids
+        assert ours.encode(text) == ids
+        for some, skip in itertools.product([ids, ids[2:] + [ours.size]], [False, True]):
+            assert ours.decode(some, skip_special_tokens=skip) == theirs.decode(some, skip_special_tokens=skip)
+
+
+@pytest.mark.parametrize("name", ["Xenova/all-MiniLM-L6-v2", "google-bert/bert-base-cased"])
+def test_a_real_wordpiece_tokenizer_gives_the_same_ids_and_text(name: str) -> None:
+    theirs = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    assert_wordpiece_agrees(pel.Tokenizer.load(name), theirs)
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_the_options_of_wordpiece(tmp_path: Path, on: bool) -> None:
+    theirs = tokenizers.Tokenizer(tokenizers.models.WordPiece(unk_token="?", continuing_subword_prefix="@"))
+    theirs.normalizer = normalizers.BertNormalizer(on, on, strip_accents=on, lowercase=not on)
+    theirs.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    options = {"special_tokens": ["?", "[CLS]", "[SEP]"], "continuing_subword_prefix": "@", "show_progress": False}
+    theirs.train_from_iterator(mixtures(), tokenizers.trainers.WordPieceTrainer(vocab_size=900, **options))
+    theirs.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    if on:
+        theirs.decoder = tokenizers.decoders.WordPiece("@", cleanup=False)
+    assert_wordpiece_agrees(saved(theirs, tmp_path), theirs)
+
+
 def test_llama3_style_splits_whole_words_and_a_template(tmp_path: Path) -> None:
     theirs = trained(pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated"))
     description = json.loads(theirs.to_str())
@@ -141,7 +172,7 @@ def test_a_byte_order_mark_crlf_and_unknown_keys_are_accepted(tmp_path: Path) ->
         ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFC"}] * 65}, "limit of 64 steps"),
         ("pre_tokenizer", None, "no ByteLevel step"),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "("}, "behavior": "Isolated"}, "not a pattern"),
-        ("post_processor", {"type": "BertProcessing"}, '"post_processor" has the type "BertProcessing"'),
+        ("post_processor", {"type": "RobertaProcessing"}, '"post_processor" has the type "RobertaProcessing"'),
         ("decoder", {"type": "WordPiece"}, '"decoder" has the type "WordPiece"'),
     ],
 )

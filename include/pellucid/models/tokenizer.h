@@ -19,7 +19,7 @@ struct DecodeOptions {
   bool skip_special_tokens = false;
 };
 
-/// A byte-level BPE tokenizer, read from a `tokenizer.json`. Copies are cheap, and any number of threads may use one.
+/// Byte-level BPE or WordPiece, read from a `tokenizer.json`. Copies are cheap, and any number of threads may use one.
 class Tokenizer {
  public:
   /// Takes a `tokenizer.json`, a folder that holds one, or the name of a model on the Hugging Face hub.
@@ -62,6 +62,7 @@ class TextDecoder {
   Tokenizer tokenizer_;
   DecodeOptions options_;
   std::string unfinished_;
+  bool started_ = false;
 };
 
 }  // namespace pellucid
