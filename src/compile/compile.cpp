@@ -10,6 +10,7 @@
 #include "pellucid/spec/stages.h"
 #include "render/render.h"
 #include "schedule/prepare.h"
+#include "schedule/recognize.h"
 #include "schedule/schedule.h"
 #include "tile/tile.h"
 
@@ -75,7 +76,7 @@ void express_in_given_graph(std::vector<Launch>& launches, const NodeMap<Node>& 
 
 Compiled compile(const Node& outputs, const Target& target, const CompileOptions& options) {
   type_verify(tensor_spec(), outputs);
-  const schedule::Prepared prepared = schedule::prepare(outputs, target);
+  const schedule::Prepared prepared = schedule::prepare(schedule::recognize(outputs), target);
   note(options, "prepare", tensor_spec(), prepared.outputs);
   const schedule::Schedule schedule = schedule::schedule(prepared, options.donated);
 
