@@ -78,13 +78,15 @@ def as_torch(inputs: Inputs, device: str = "cpu", dtype: torch.dtype = torch.flo
 
 
 def module(name: str, device: str = "cpu", dtype: torch.dtype = torch.float32) -> torch.nn.Module:
-    """The weights are random, and the same each time. Batch norms get the statistics of a sample, as training leaves."""
+    """The weights are random, and the same each time. Batch norms get the statistics of a sample."""
     torch.manual_seed(0)
     sample = ARCHITECTURES[name].draw(np.random.default_rng(0), 4)
     with torch.device(device):
         model = FirstOutput(ARCHITECTURES[name].build(), list(sample))
     norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     with torch.no_grad():
+        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+            vector.add_(0.02 * torch.randn_like(vector))
         for norm in norms:
             norm.momentum = None
             norm.weight.uniform_(0.2, 0.6)

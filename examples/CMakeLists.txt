@@ -7,3 +7,6 @@ target_link_libraries(use_custom_backend PRIVATE toy_backend)
 add_test(NAME use_custom_backend COMMAND use_custom_backend)
 set_tests_properties(use_custom_backend PROPERTIES
   PASS_REGULAR_EXPRESSION "on TOY is 54\\.\nTOY cannot run kernel .* it needs float64")
+
+add_executable(embed_sentences embed_sentences.cpp)
+target_link_libraries(embed_sentences PRIVATE pellucid::pellucid Threads::Threads)

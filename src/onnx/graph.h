@@ -24,6 +24,9 @@ struct Value {
   Tensor tensor;
   std::optional<Shape> sizes;  ///< Of integers and bools. They may depend on named dimensions.
   std::optional<Reals> reals;
+  /// Between segments, the Dim that each extent and each of `sizes` stands for. One without a name is a constant.
+  std::vector<Dim> axes;
+  std::vector<Dim> elements;
 };
 
 using Values = std::vector<Value>;
@@ -66,9 +69,5 @@ std::optional<DType> dtype_numbered(std::int64_t number);
 
 /// Reads and checks the whole graph, and only then puts its weights on the device.
 Graph read_model(const std::string& path, const std::string& device);
-
-/// Builds the graph's outputs. Where an operator needs elements that the host does not know, this computes them, or
-/// throws ValueError inside a capture.
-Values run_graph(const Graph& graph, const Values& inputs, const std::string& device);
 
 }  // namespace pellucid::onnx

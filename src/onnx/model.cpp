@@ -1,30 +1,17 @@
 #include "pellucid/onnx/model.h"
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 
 #include "base/fail.h"
 #include "base/join.h"
 #include "formats/file.h"
-#include "onnx/graph.h"
-#include "pellucid/base/decisions.h"
+#include "onnx/replayer.h"
+#include "ops/calls.h"
 #include "pellucid/tensor/creation.h"
 #include "pellucid/tensor/jit.h"
 
 namespace pellucid::onnx {
 namespace {
-
-/// The ways to run a graph, best first.
-enum Way : std::uint8_t { kAnyShape, kEachShape, kEager };
-constexpr std::array kWayNames = {"one capture for all shapes", "a capture for each shape", "running it without jit"};
-
-/// Exporters also write "?" or a formula for a dimension, which says nothing about the others of that name.
-bool is_identifier(std::string_view name) {
-  const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
-  const auto is_part = [&](char c) { return is_letter(c) || c == '_' || (c >= '0' && c <= '9'); };
-  return !name.empty() && is_letter(name.front()) && std::ranges::all_of(name, is_part);
-}
 
 /// The axes of the inputs that may vary. Those that `dims` fixes become numbers in `inputs`.
 std::vector<JitOptions::Axis> dynamic_axes(std::vector<ValueInfo>& inputs, const std::vector<Dim>& dims) {
@@ -38,6 +25,7 @@ std::vector<JitOptions::Axis> dynamic_axes(std::vector<ValueInfo>& inputs, const
       if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
       const auto given = std::ranges::find(dims, name, &Dim::name);
       Dim dim = given != dims.end() ? *given : Dim{name};
+      // Such a name says nothing about the other dimensions that have it.
       if (!is_identifier(name)) dim.name = fmt::format("input{}_axis{}", i, axis);
       if (dim.min == dim.max && dim.min >= 0) {
         extent = dim.min;
@@ -80,12 +68,10 @@ std::string to_string(const ValueInfo& info) {
 
 struct Model::State {
   State(const std::string& path, const LoadOptions& options)
-      : name(path),
-        device(zeros({}, {.device = options.device}).device()),
+      : device(zeros({}, {.device = options.device}).device()),
         graph(read_model(path, device)),
         dynamic(dynamic_axes(graph.inputs, options.dims)),
-        captures{JitCache({.dynamic = dynamic, .name = path}), JitCache({.name = path})},
-        best(dynamic.empty() ? kEachShape : kAnyShape) {}
+        segments{.name = path} {}
 
   [[nodiscard]] Tensors ordered(const NamedTensors& given) const {
     const auto refuse = [&](std::string_view problem, const std::string& input) {
@@ -127,72 +113,30 @@ struct Model::State {
     }
   }
 
-  [[nodiscard]] Tensors build(const Tensors& inputs) const {
+  Values run(const Tensors& inputs) {
     Values values;
     for (const Tensor& input : inputs) values.push_back({input});
-    Tensors outputs;
-    for (const Value& output : run_graph(graph, values, device)) outputs.push_back(output.tensor);
-    return outputs;
-  }
-
-  /// Takes the best way that works. A capture fails if the graph needs a number where it has a symbol or a tensor, and
-  /// a replay fails if these extents break what the capture assumed. A fault of the caller's fails in every way.
-  Tensors run(const Tensors& inputs) {
-    if (is_capturing()) return build(inputs);
-    std::vector<JitCache::Argument> arguments;
-    for (const Tensor& input : inputs) arguments.push_back({static_cast<int>(arguments.size()), &input});
-    bool building = false;
-    const JitCache::Body body = [&](const JitCache::Values& stand_ins) {
-      building = true;
-      JitCache::Values results{build(stand_ins.tensors)};
-      building = false;
-      return results;
-    };
-
-    const int first = best;
-    int way = first;
-    int capturable = first;
-    std::string reason;
-    std::optional<JitCache::Values> results;
-    while (way != kEager) {
-      const auto give_up = [&](const Error& error) {
-        reason = error.what();
-        if (std::exchange(building, false) && capturable == way) ++capturable;
-        ++way;
-      };
-      try {
-        results = captures.at(way).call(arguments, {}, body);
-        break;
-      } catch (const ValueError& error) {
-        give_up(error);
-      } catch (const IndexError& error) {
-        give_up(error);
-      }
+    if (is_capturing() || ops::is_differentiating()) return Scope(graph, nullptr, device, nullptr).run(values);
+    for (const auto& [input, axis, dim] : dynamic) {
+      values[input].axes.resize(inputs[input].ndim());
+      values[input].axes[axis] = dim;
     }
-    Tensors outputs = results ? std::move(results->tensors) : build(inputs);
-    if (way == first) return outputs;
-    best = capturable;
-    publish({.site = "onnx",
-             .op = name,
-             .chose = kWayNames.at(way),
-             .instead_of = kWayNames.at(first),
-             .because = reason,
-             .slow_path = true});
+    Replayer replayer(segments);
+    Values outputs = Scope(graph, nullptr, device, &replayer).run(values);
+    replayer.commit();
     return outputs;
   }
 
-  std::string name;
   std::string device;
   Graph graph;
   std::vector<JitOptions::Axis> dynamic;
-  std::array<JitCache, kEager> captures;
-  std::atomic<int> best;
+  Segments segments;
 };
 
 NamedTensors Model::operator()(const NamedTensors& inputs) const {
-  Tensors results = state_->run(state_->ordered(inputs));
+  Values results = state_->run(state_->ordered(inputs));
   NamedTensors named;
-  for (std::size_t i = 0; i < results.size(); ++i) named.emplace(outputs()[i].name, std::move(results[i]));
+  for (std::size_t i = 0; i < results.size(); ++i) named.emplace(outputs()[i].name, std::move(results[i].tensor));
   return named;
 }
 

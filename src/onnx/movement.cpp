@@ -1,16 +1,11 @@
 #include <algorithm>
 
 #include "onnx/operator.h"
+#include "ops/indexing.h"
+#include "tensor/builder.h"
 
 namespace pellucid::onnx {
 namespace {
-
-/// The sizes as an int64 vector.
-Tensor vector_of(const Shape& sizes) {
-  Tensor vector = zeros({sizes.size()}, {DType::Int64});
-  for (std::size_t i = 0; i < sizes.size(); ++i) vector = where(arange(sizes.size()) == i, sizes[i], vector);
-  return vector;
-}
 
 Tensor reshaped(const Call& c) {
   Shape shape = c.sizes_in(1);
@@ -144,10 +139,10 @@ Tensor one_hot(const Call& c) {
 }
 
 /// The index that GatherElements and ScatterElements mean: each element's own position, but for one axis.
-std::vector<Index> element_indices(const Call& c) {
+Tensors element_indices(const Call& c) {
   const int rank = c[0].ndim();
   if (c[1].ndim() != rank) fail<ValueError>("the indices have {} axes, and the data {}", c[1].ndim(), rank);
-  std::vector<Index> indices;
+  Tensors indices;
   for (int axis = 0; axis < rank; ++axis) {
     indices.emplace_back(axis == c.axis(0) ? c[1] : along(arange(c[1].shape(axis)), axis, rank));
   }
@@ -155,21 +150,28 @@ std::vector<Index> element_indices(const Call& c) {
 }
 
 /// The index that GatherND and ScatterND mean.
-std::vector<Index> tuple_indices(const Call& c) {
+Tensors tuple_indices(const Call& c) {
   const int rank = c[1].ndim() - 1;
   const std::int64_t batch_axes = c.integer("batch_dims", 0);
-  std::vector<Index> indices;
+  Tensors indices;
   for (int axis = 0; axis < batch_axes; ++axis) indices.emplace_back(along(arange(c[1].shape(axis)), axis, rank));
   if (c[1].shape(-1) == 0) fail<ValueError>("index tuples of no entries are not supported");
   for (const Tensor& positions : unstack(c[1], {-1})) indices.emplace_back(positions);
   return indices;
 }
 
-template <std::vector<Index> (*kIndices)(const Call&)>
+template <Tensors (*kIndices)(const Call&)>
+Tensor gathered(const Call& c) {
+  const Tensors indices = kIndices(c);
+  return c[0].get({indices.begin(), indices.end()});
+}
+
+template <Tensors (*kIndices)(const Call&)>
 Tensor scattered(const Call& c) {
-  Tensor result = c[0];
-  result.set(kIndices(c), c[2]);
-  return result;
+  using ir::Op;
+  const std::map<std::string, Op> reductions{
+      {"none", Op::Store}, {"add", Op::Add}, {"mul", Op::Mul}, {"max", Op::Max}, {"min", Op::Min}};
+  return scatter(c[0], kIndices(c), c[2], reductions.at(c.text("reduction", "none")));
 }
 
 Size block_size(const Call& c) {
@@ -204,14 +206,20 @@ Tensor identity_like(const Call& c) {
   return eye(c[0].shape(0), c[0].shape(1), c.integer("k", 0), {c.dtype("dtype", c[0].dtype())});
 }
 
+/// The reader gives it the positions at which its condition holds.
 Tensor compressed(const Call& c) {
-  const Tensor kept = nonzero(c[1]).front();
+  const Tensor kept = c[1][0];
   return c.has_attribute("axis") ? take(c[0], kept, {c.axis()}) : take(reshape(c[0], {c[0].size()}), kept);
 }
 
+/// The host joins the axes' positions, since a kernel for that would be compiled for each count.
 Tensor nonzero_positions(const Call& c) {
-  if (c[0].ndim() > 0) return stack(nonzero(c[0]));
-  return zeros({0, nonzero(reshape(c[0], {1})).front().size()}, {DType::Int64});
+  const Tensors axes = nonzero(c[0].ndim() > 0 ? c[0] : reshape(c[0], {1}));
+  Integers all;
+  for (int axis = 0; axis < c[0].ndim(); ++axis) {
+    std::ranges::copy(axes[axis].to_vector<std::int64_t>(), std::back_inserter(all));
+  }
+  return asarray(all, {c[0].ndim(), axes.front().size()}, {.device = c[0].device()});
 }
 
 Tensor reversed_sequences(const Call& c) {
@@ -249,17 +257,20 @@ constexpr Operator kOperators[] = {
     {"EyeLike", "dtype=type k", identity_like},
     {"Flatten", "axis", flattened},
     {"Gather", "axis", [](const Call& c) { return take(c[0], c[1], {c.axis(0)}); }},
-    {"GatherElements", "axis", [](const Call& c) { return c[0].get(element_indices(c)); }},
-    {"GatherND", "batch_dims", [](const Call& c) { return c[0].get(tuple_indices(c)); }},
+    {"GatherElements", "axis", gathered<element_indices>},
+    {"GatherND", "batch_dims", gathered<tuple_indices>},
     {"NonZero", "", nonzero_positions},
     {"OneHot", "axis", one_hot},
+    // Optional types are refused, so these see a tensor or nothing.
+    {"OptionalGetElement", "", [](const Call& c) { return c[0]; }},
+    {"OptionalHasElement", "", [](const Call& c) { return full({}, c.has(0)); }},
     {"Pad", "mode=constant|edge|reflect|wrap pads value", padded},
     {"Range", "stash_type=1", range},
     {"Reshape", "allowzero", reshaped},
     {"ReverseSequence", "batch_axis time_axis", reversed_sequences},
     {"Scatter", "axis", scattered<element_indices>},
-    {"ScatterElements", "axis reduction=none", scattered<element_indices>},
-    {"ScatterND", "reduction=none", scattered<tuple_indices>},
+    {"ScatterElements", "axis reduction=add|max|min|mul|none", scattered<element_indices>},
+    {"ScatterND", "reduction=add|max|min|mul|none", scattered<tuple_indices>},
     {"Shape", "end start", [](const Call& c) { return vector_of(extents_of(c)); }},
     {"Size", "", [](const Call& c) { return full({}, c[0].size(), {DType::Int64}); }},
     {"Slice", "axes ends starts", sliced},
@@ -275,6 +286,20 @@ constexpr Operator kOperators[] = {
 };
 
 }  // namespace
+
+Tensor scatter(const Tensor& x, const Tensors& indices, const Tensor& values, ir::Op op) {
+  if (x.dtype() == DType::Bool) op = op == ir::Op::Add ? ir::Op::Max : op == ir::Op::Mul ? ir::Op::Min : op;
+  Builder builder("scatter");
+  std::vector<ops::IndexItem> items;
+  for (const Tensor& positions : indices) items.push_back({ops::IndexItem::Kind::Array, builder.node(positions)});
+  return builder.tensor(ops::set_item(builder.node(x), items, builder.node(astype(values, x.dtype())), op));
+}
+
+Tensor vector_of(const Shape& sizes) {
+  Tensor vector = zeros({sizes.size()}, {DType::Int64});
+  for (std::size_t i = 0; i < sizes.size(); ++i) vector = where(arange(sizes.size()) == i, sizes[i], vector);
+  return vector;
+}
 
 Shape extents_of(const Call& call) {
   const Shape shape = call[0].shape();

@@ -72,6 +72,8 @@ Operators movement_operators();
 Operators reduction_operators();
 Operators neural_operators();
 Operators window_operators();
+Operators sampling_operators();
+Operators signal_operators();
 Operators sequential_operators();
 
 /// Null if there is none.
@@ -82,6 +84,9 @@ std::vector<std::string> refused_attributes(const Node& node);
 
 /// The elements of `result`, the first output of the call, if they follow from what the host knows.
 std::optional<Shape> fold(const Call& call, const Tensor& result);
+
+/// The sizes as an int64 vector.
+Tensor vector_of(const Shape& sizes);
 
 /// What a Shape node gives, what a Slice node takes of each axis, and the order of a Transpose node's axes.
 Shape extents_of(const Call& call);
@@ -95,6 +100,12 @@ Shape sizes_of(const Value& value);
 int axis_in(const Size& axis, int rank);
 std::vector<int> axes_in(const Shape& axes, int rank);
 std::vector<int> axes_between(int first, int end);
+
+/// Those of the first input after its batch and channels. There must be one.
+std::size_t spatial_axes(const Call& c);
+
+/// `x` after `x[indices] = values` if `op` is Store, and otherwise with each value combined with its element.
+Tensor scatter(const Tensor& x, const Tensors& indices, const Tensor& values, ir::Op op);
 
 /// The number of elements of those axes of `x`.
 Size size_between(const Tensor& x, int first, int end);

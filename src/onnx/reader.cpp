@@ -194,6 +194,7 @@ class Reader {
         continue;
       } else {
         define(node);
+        if (node.type == "NonZero" || node.type == "Compress") isolate_search(node, graph);
       }
       graph.nodes.push_back(std::move(node));
     }
@@ -209,6 +210,21 @@ class Reader {
       return;
     }
     for (const std::string& refusal : refused_attributes(node)) refused_.insert(refusal);
+  }
+
+  /// Only finding the true elements needs the host, so what comes before and after that gets nodes of its own.
+  void isolate_search(Node& node, Graph& graph) {
+    const std::size_t input = node.type == "Compress" ? 1 : 0;
+    if (input >= node.inputs.size()) return;
+    const auto insert = [&](const std::string& type, Attributes attributes) {
+      const std::string output = fmt::format("{} for node {}", type, nodes_);
+      graph.nodes.push_back(
+          {type, node.name, node.opset, {node.inputs[input]}, {output}, std::move(attributes), find_operator(type)});
+      node.inputs[input] = output;
+    };
+    constexpr std::int64_t kBool = 9;
+    insert("Cast", {{"to", {.integers = {kBool}}}});
+    if (node.type == "Compress") insert("NonZero", {});
   }
 
   Graph read_graph(const Message& message, const Context& context) {

@@ -5,14 +5,9 @@
 #include "ops/convolution.h"
 #include "tensor/builder.h"
 
-/// Operators that look at a neighbourhood of each element: convolution, pooling and resizing.
+/// Operators that look at a neighbourhood of each element: convolution and pooling.
 namespace pellucid::onnx {
 namespace {
-
-std::size_t spatial_axes(const Call& c) {
-  if (c[0].ndim() < 3) fail<ValueError>("the input {} has no spatial axis", to_string(c[0].shape()));
-  return c[0].ndim() - 2;
-}
 
 Integers bounded(const Call& c, std::string_view name, std::size_t count, std::int64_t least) {
   Integers list = c.integers(name, count, least);
@@ -109,94 +104,76 @@ Tensor pooled_globally(const Call& c) {
   return kReduce(c[0], {axes_between(2, c[0].ndim()), true});
 }
 
-/// How one axis is resized.
-struct Stretch {
-  int axis = 0;
-  std::int64_t from = 0;
-  std::int64_t to = 0;
-  double scale = 1;
-};
-
-std::vector<Stretch> stretches_of(const Call& c) {
-  const int rank = c[0].ndim();
-  const std::vector<int> axes = c.has_attribute("axes") ? axes_in(c.list("axes", 4), rank) : axes_between(0, rank);
-  const bool by_sizes = c.has(3) && c[3].size() != 0;
-  const Shape sizes = by_sizes ? c.sizes_in(3) : Shape();
-  const Reals scales = by_sizes                    ? Reals()
-                       : c.has_attribute("scales") ? c.attribute("scales").reals
-                                                   : c.reals_in(c.node.opset < 11 ? 1 : 2);
-  if (sizes.size() + scales.size() != axes.size()) fail<ValueError>("needs a scale or a size for each axis");
-  const std::string policy = by_sizes ? c.text("keep_aspect_ratio_policy", "stretch") : "stretch";
-  std::vector<Stretch> stretches;
-  for (std::size_t i = 0; i < axes.size(); ++i) {
-    if (policy == "stretch" && (by_sizes ? sizes[i] == c[0].shape(axes[i]) : scales[i] == 1)) continue;
-    const std::int64_t from = c[0].shape(axes[i]).value();
-    const auto extent = static_cast<double>(from);
-    const double to =
-        by_sizes ? static_cast<double>(sizes[i].value()) : std::floor(static_cast<float>(extent * scales[i]));
-    if (from == 0 || !(to >= 0 && to <= INT32_MAX)) fail<ValueError>("cannot resize an axis of {} to {}", from, to);
-    stretches.push_back({axes[i], from, static_cast<std::int64_t>(to), by_sizes ? to / extent : scales[i]});
+Tensors max_pool(const Call& c) {
+  const Tensor greatest = pooled<ops::max_pool>(c);
+  if (!c.wants(1)) return {greatest};
+  // [batch, channels, windows, taps, windows, taps...]
+  const ops::Pooling pooling = pooling_of(c);
+  const int rank = 2 * c[0].ndim() - 2;
+  Tensor windows = c[0];
+  Tensor position = along(arange(c[0].shape(0)), 0, rank) * c[0].shape(1) + along(arange(c[0].shape(1)), 1, rank);
+  Tensor inside = true;
+  std::vector<int> taps;
+  for (int i = 0; i < c[0].ndim() - 2; ++i) {
+    const int axis = 2 + 2 * i;
+    const Size extent = c[0].shape(2 + i);
+    const Tensor at = along(arange(greatest.shape(2 + i)), axis, rank) * pooling.window.stride[i] +
+                      along(arange(pooling.kernel[i]), axis + 1, rank) * pooling.window.dilation[i] -
+                      pooling.window.before[i];
+    windows = take(windows, reshape(clip(at, 0, extent - 1), {at.shape(axis), at.shape(axis + 1)}), {axis});
+    position = position * extent + at;
+    inside = inside & (at >= 0) & (at < extent);
+    taps.push_back(axis + 1);
   }
-  if (policy == "stretch" || stretches.empty()) return stretches;
-  const auto [least, greatest] = std::ranges::minmax(stretches, {}, &Stretch::scale);
-  for (Stretch& stretch : stretches) {
-    stretch.scale = policy == "not_larger" ? least.scale : greatest.scale;
-    stretch.to = std::llround(stretch.scale * static_cast<double>(stretch.from));
+  const Tensor found = inside & ((windows == expand_dims(greatest, taps)) | isnan(windows));
+  return {greatest, min(where(found, position, INT64_MAX), {taps})};
+}
+
+Tensor max_unpool(const Call& c) {
+  const ops::Pooling pooling = pooling_of(c);
+  const ops::Window& window = pooling.window;
+  Shape shape = c.has(2) ? c.sizes_in(2) : c[0].shape();
+  for (std::size_t i = 0; !c.has(2) && i < pooling.kernel.size(); ++i) {
+    shape[2 + i] = (shape[2 + i] - 1) * window.stride[i] + pooling.kernel[i] - window.before[i] - window.after[i];
   }
-  return stretches;
+  const Tensor empty = zeros(shape, {c[0].dtype()});
+  return reshape(scatter(reshape(empty, {empty.size()}), {c[1]}, c[0], ir::Op::Store), shape);
 }
 
-/// Where in the input each element of the result lies, in float64.
-Tensor source_positions(const Call& c, const Stretch& s) {
-  const std::string mode = c.text("coordinate_transformation_mode", c.node.opset < 11 ? "asymmetric" : "half_pixel");
-  const Tensor y = arange(s.to, {DType::Float64});
-  const auto from = static_cast<double>(s.from);
-  if (mode == "asymmetric") return y / s.scale;
-  if (s.to == 1 && (mode == "align_corners" || mode == "pytorch_half_pixel")) return y;
-  if (mode == "align_corners") return y * (from - 1) / (s.to - 1);
-  const double shift =
-      mode == "half_pixel_symmetric" ? from / 2 * (1 - static_cast<double>(s.to) / (s.scale * from)) : 0;
-  return (y + 0.5) / s.scale - 0.5 + shift;
+Tensor columns_to_image(const Call& c) {
+  const Shape image = c.sizes_in(1);
+  const Integers block = c.integers_in(2);
+  const auto axes = static_cast<int>(image.size());
+  if (c[0].ndim() != 3 || block.size() != image.size())
+    fail<ValueError>("needs three axes, and a block size for each of the image's");
+  const Integers pads = bounded(c, "pads", 2 * image.size(), 0);
+  // Over [taps..., blocks...]. What falls on the padding goes to one more pixel, which is then dropped.
+  Tensor pixel = 0;
+  Tensor inside = true;
+  Size pixels = 1;
+  Size taps = 1;
+  for (int i = 0; i < axes; ++i) {
+    const std::int64_t stride = bounded(c, "strides", axes, 1)[i];
+    const std::int64_t dilation = bounded(c, "dilations", axes, 1)[i];
+    const Size blocks = (image[i] + pads[i] + pads[axes + i] - (Size(block[i]) - 1) * dilation - 1) / stride + 1;
+    const Tensor at =
+        along(arange(block[i]), i, 2 * axes) * dilation + along(arange(blocks), axes + i, 2 * axes) * stride - pads[i];
+    pixel = pixel * image[i] + at;
+    inside = inside & (at >= 0) & (at < image[i]);
+    pixels = pixels * image[i];
+    taps = taps * block[i];
+  }
+  Shape shape{c[0].shape(0), c[0].shape(1) / taps};
+  const Tensor columns = reshape(c[0], {shape[0] * shape[1], pixel.size()}).mT();
+  const Tensor sums = scatter(zeros({pixels + 1, shape[0] * shape[1]}, {c[0].dtype()}),
+                              {reshape(where(inside, pixel, pixels), {pixel.size()})}, columns, ir::Op::Add);
+  shape.insert(shape.end(), image.begin(), image.end());
+  return reshape(slice_along(sums, 0, {0, pixels}).mT(), shape);
 }
 
-Tensor nearest(const Call& c, const Tensor& x, const Stretch& s) {
-  const std::string mode = c.text("nearest_mode", c.node.opset >= 11 ? "round_prefer_floor"
-                                                  : s.scale < 1      ? "ceil"
-                                                                     : "floor");
-  // Rounding to float32 first keeps a position that is whole, or halfway, from falling just short.
-  const Tensor at = astype(source_positions(c, s), DType::Float32);
-  const Tensor rounded = mode == "floor"               ? floor(at)
-                         : mode == "ceil"              ? ceil(at)
-                         : mode == "round_prefer_ceil" ? floor(at + 0.5)
-                                                       : ceil(at - 0.5);
-  return take(x, clip(astype(rounded, DType::Int64), 0, s.from - 1), {s.axis});
-}
-
-Tensor interpolated(const Call& c, const Tensor& x, const Stretch& s) {
-  const bool is_cubic = c.text("mode") == "cubic";
-  const double narrowing = c.flag("antialias") ? std::min(s.scale, 1.0) : 1;
-  const auto reach = static_cast<std::int64_t>(std::ceil((is_cubic ? 2 : 1) / std::max(narrowing, 0x1p-31)));
-  const Tensor at = expand_dims(source_positions(c, s), 1);
-  const Tensor taps = astype(floor(at), DType::Int64) + arange(1 - reach, reach + 1);
-  const Tensor d = abs(taps - at) * narrowing;
-  const double a = c.real("cubic_coeff_a", -0.75);
-  Tensor weights =
-      is_cubic ? where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
-               : maximum(1 - d, 0);
-  if (c.flag("exclude_outside")) weights = where((taps >= 0) & (taps < s.from), weights, 0);
-  Shape shape(x.ndim() - s.axis + 1, 1);
-  shape[0] = s.to;
-  shape[1] = 2 * reach;
-  const Tensor shares = reshape(astype(weights / sum(weights, {1, true}), x.dtype()), shape);
-  return sum(take(x, clip(taps, 0, s.from - 1), {s.axis}) * shares, {s.axis + 1});
-}
-
-Tensor resized(const Call& c) {
-  const bool is_nearest = c.text("mode", "nearest") == "nearest";
-  if (!is_nearest && !is_float(c[0].dtype())) fail<TypeError>("interpolating integers is not supported");
-  Tensor x = is_nearest ? c[0] : wide(c[0]);
-  for (const Stretch& stretch : stretches_of(c)) x = is_nearest ? nearest(c, x, stretch) : interpolated(c, x, stretch);
-  return astype(x, c[0].dtype());
+Tensor global_lp_pool(const Call& c) {
+  const auto p = static_cast<double>(c.integer("p", 2));
+  return astype(pow(sum(pow(abs(wide(c[0])), p), {axes_between(2, c[0].ndim()), true}), 1 / p), c[0].dtype());
 }
 
 Tensor lp_pool(const Call& c) {
@@ -235,67 +212,33 @@ Tensors causal_convolution(const Call& c) {
           slice_along(samples, 2, {length, length + history})};
 }
 
-/// The positions in an axis of the input that a coordinate of the grid names.
-Tensor grid_positions(const Call& c, const Tensor& coordinate, const Size& extent) {
-  const auto size = static_cast<double>(extent.value());
-  const double low = c.flag("align_corners") ? 0 : -0.5;
-  const double range = size - 1 - 2 * low;
-  const Tensor from_low = (wide(coordinate) + 1) / 2 * range;
-  const std::string padding = c.text("padding_mode", "zeros");
-  if (padding == "zeros") return clip(from_low + low, -2, size + 1);
-  const bool reflects = padding == "reflection" && range > 0;
-  return clip((reflects ? range - abs(from_low % (2 * range) - range) : from_low) + low, 0, size - 1);
-}
-
-Tensor grid_sample(const Call& c) {
-  const auto axes = static_cast<int>(spatial_axes(c));
-  if (c[1].shape(-1) != axes) fail<ValueError>("the grid needs a coordinate for each of {} axes", axes);
-  const bool is_nearest = c.text("mode") == "nearest";
-  Tensor total = 0;
-  for (int corner = 0; corner < (is_nearest ? 1 : 1 << axes); ++corner) {
-    std::vector<Index> indices{along(arange(c[0].shape(0)), 0, axes + 2), along(arange(c[0].shape(1)), 1, axes + 2)};
-    Tensor weight = 1;
-    Tensor inside = true;
-    for (int i = 0; i < axes; ++i) {
-      const Size extent = c[0].shape(2 + i);
-      const Tensor at = expand_dims(grid_positions(c, c[1][{ellipsis, axes - 1 - i}], extent), 1);
-      const Tensor tap = is_nearest ? round(at) : floor(at) + ((corner >> i) & 1);
-      if (!is_nearest) weight = weight * (1 - abs(at - tap));
-      inside = inside & (tap >= 0) & (tap < extent);
-      indices.emplace_back(clip(astype(tap, DType::Int64), 0, extent - 1));
-    }
-    total = total + where(inside, c[0].get(indices) * weight, 0);
-  }
-  return astype(total, c[0].dtype());
-}
-
 #define PELLUCID_WINDOW "auto_pad=NOTSET|SAME_LOWER|SAME_UPPER|VALID dilations kernel_shape pads strides "
 
 constexpr Operator kOperators[] = {
     {"AveragePool", PELLUCID_WINDOW "ceil_mode count_include_pad", pooled<ops::average_pool>},
     {"CausalConvWithState", "activation=none|silu|swish dilation", causal_convolution},
+    {"Col2Im", "dilations pads strides", columns_to_image},
     {"Conv", PELLUCID_WINDOW "group", [](const Call& c) { return convolved(c, c[0], c[1], c.input_or(2)); }},
     {"ConvInteger", PELLUCID_WINDOW "group",
      [](const Call& c) { return convolved_integers(c, c.input_or(2, 0), c[1], c.input_or(3, 0)); }},
     {"ConvTranspose", PELLUCID_WINDOW "group output_padding output_shape", transposed_convolution},
     {"GlobalAveragePool", "", pooled_globally<mean>},
+    {"GlobalLpPool", "p", global_lp_pool},
     {"GlobalMaxPool", "", pooled_globally<max>},
-    {"GridSample", "align_corners mode=bilinear|linear|nearest padding_mode=border|reflection|zeros", grid_sample},
     {"LpPool", PELLUCID_WINDOW "ceil_mode p", lp_pool},
-    {"MaxPool", PELLUCID_WINDOW "ceil_mode storage_order=0", pooled<ops::max_pool>},
+    {"MaxPool", PELLUCID_WINDOW "ceil_mode storage_order=0", max_pool},
+    {"MaxUnpool", "kernel_shape pads strides", max_unpool},
     {"QLinearConv", PELLUCID_WINDOW "group", quantized_convolution},
-    {"Resize",
-     "antialias axes coordinate_transformation_mode=align_corners|asymmetric|half_pixel|half_pixel_symmetric|"
-     "pytorch_half_pixel cubic_coeff_a exclude_outside extrapolation_value "
-     "keep_aspect_ratio_policy=not_larger|not_smaller|stretch mode=cubic|linear|nearest "
-     "nearest_mode=ceil|floor|round_prefer_ceil|round_prefer_floor",
-     resized},
-    {"Upsample", "mode=linear|nearest scales", resized},
 };
 
 #undef PELLUCID_WINDOW
 
 }  // namespace
+
+std::size_t spatial_axes(const Call& c) {
+  if (c[0].ndim() < 3) fail<ValueError>("the input {} has no spatial axis", to_string(c[0].shape()));
+  return c[0].ndim() - 2;
+}
 
 Operators window_operators() { return kOperators; }
 

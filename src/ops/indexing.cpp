@@ -188,7 +188,7 @@ Node get_item(const Node& x, const std::vector<IndexItem>& items) {
   return selection.arrays.empty() ? view : picked(view, selection, table_of(selection));
 }
 
-Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& value) {
+Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& value, Op combine) {
   const Selection selection = select(x, items);
   const auto written = [&](const Node& view) {
     return update(x, reshape(view, selection.extents), selection.starts, selection.steps);
@@ -203,7 +203,7 @@ Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& va
   const Node scattered(Op::Scatter, x.dtype(),
                        {reshape(permute(view, table.order), table.shape), rows,
                         reshape(values, with_extent(table.shape, 0, rows.shape()[0]))},
-                       ir::ReduceInfo{Op::Store, {}});
+                       ir::ReduceInfo{combine, {}});
   return written(permute(reshape(scattered, table.permuted), inverse(table.order)));
 }
 

@@ -18,6 +18,7 @@ struct IndexItem {
 Node get_item(const Node& x, const std::vector<IndexItem>& items);
 
 /// `x` after `x[items] = value`. The value has the type of `x`. Of several writes to one element, the last stays.
-Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& value);
+/// For an index with arrays, `combine` may be Add, Mul, Max or Min, which then applies every write to the old element.
+Node set_item(const Node& x, const std::vector<IndexItem>& items, const Node& value, Op combine = Op::Store);
 
 }  // namespace pellucid::ops

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import onnx.parser
 import onnxruntime
 import pellucid as pel
 import pytest
+import tokenizers
 import torch
 import transformers
-from checkpoints import run_program
+from checkpoints import PROGRAM, run_program
 from huggingface_hub import hf_hub_download
 
 import onnx
@@ -39,8 +41,39 @@ def assert_agrees(model: pel.onnx.Model, path: Path | str, **inputs: np.ndarray)
         np.testing.assert_allclose(got.numpy(), reference, rtol=0, atol=1e-4 * np.abs(reference).max(initial=0))
 
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+SENTENCES = ["A man is playing a guitar.", "", "Señor Müller's 3 naïve cafés!", "The weather is lovely today, " * 9]
+
+
+def hidden_states(path: str, sentence: str) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.no_padding()
+    ids = np.array([tokenizer.encode(sentence).ids])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return inputs, onnxruntime.InferenceSession(path).run(None, inputs)[0]
+
+
+def cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def test_quantised_minilm_agrees() -> None:
+    path = hf_hub_download(MINILM, "onnx/model_quantized.onnx")
+    inputs, expected = hidden_states(path, SENTENCES[0])
+    assert cosine(pel.onnx.load(path, device="cpu")(inputs)["last_hidden_state"].numpy(), expected) >= 0.999
+
+
+def test_the_example_in_cpp_embeds_sentences() -> None:
+    path = hf_hub_download(MINILM, "onnx/model.onnx")
+    command = [Path(PROGRAM).parent / "examples" / "embed_sentences", path, hf_hub_download(MINILM, "tokenizer.json")]
+    lines = subprocess.check_output(command, input="\n".join(SENTENCES), encoding="utf-8").splitlines()
+    for line, sentence in zip(lines, SENTENCES, strict=True):
+        mean = hidden_states(path, sentence)[1].mean(axis=(0, 1))
+        np.testing.assert_allclose(np.array(line.split(), float), mean / np.linalg.norm(mean), atol=1e-5)
+
+
 def test_minilm_agrees_and_compiles_once_for_all_shapes() -> None:
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    path = hf_hub_download(MINILM, "onnx/model.onnx")
     model = pel.onnx.load(path, device="cpu")
     assert [(info.name, info.dtype) for info in model.inputs][0] == ("input_ids", pel.int64)
 
@@ -77,14 +110,24 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "i
     ],
     ids=lambda config: config.model_type,
 )
-def test_exports_from_pytorch_need_one_capture(tmp_path: Path, config: transformers.PretrainedConfig) -> None:
+@pytest.mark.parametrize("dynamo", [False, True], ids=["script", "dynamo"])
+def test_exports_from_pytorch_need_one_capture(
+    tmp_path: Path, config: transformers.PretrainedConfig, dynamo: bool
+) -> None:
     is_text, path = config.model_type == "bert", tmp_path / "model.onnx"
     first, *others = (RANDOM.integers(0, 99, (n, 4 + n)) if is_text else floats(n, 3, 32, 32) for n in (2, 3, 1))
     module = FirstOutput(transformers.AutoModel.from_config(config)).eval()
     axes = {"x": {0: "batch", 1: "length"} if is_text else {0: "batch"}}
-    torch.onnx.export(module, (torch.from_numpy(first),), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
-    model = pel.onnx.load(path, device="interp")
+    dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
+    torch.onnx.export(module, (torch.from_numpy(first),), path, input_names=["x"], dynamo=dynamo, **dynamic)
+    model = pel.onnx.load(path, device="cpu")
+    pel.record_decisions(capacity=4096)
     assert_agrees(model, path, x=first)
+    decisions = pel.decisions()
+    pel.stop_recording_decisions()
+    assert not [decision for decision in decisions if decision.site == "onnx"]
+    streams = any(decision.site == "tile" and decision.op.startswith("attention") for decision in decisions)
+    assert streams == (config.model_type != "resnet")
     with pel.forbid_compilation():
         for x in others:
             assert_agrees(model, path, x=x)
@@ -154,22 +197,11 @@ def test_local_functions_take_attributes_and_defaults(tmp_path: Path) -> None:
     assert y.tolist() == [-1, 0, 8]
 
 
-def test_values_that_decide_a_shape_run_without_jit_and_say_so(tmp_path: Path) -> None:
-    path = write(tmp_path, "g (float[n] x) => (int64[1, ?] y) { a = Relu(x) y = NonZero(a) }")
-    model = pel.onnx.load(path, device="interp")
-    pel.record_decisions()
-    for n in (7, 12):
-        assert_agrees(model, path, x=floats(n))
-    decisions = [decision.chose for decision in pel.decisions() if decision.site == "onnx"]
-    pel.stop_recording_decisions()
-    assert decisions == ["running it without jit"]
-
-
 def test_one_error_lists_all_that_is_not_supported(tmp_path: Path) -> None:
     text = """g (float[2, 2] x, int64[1, 2] i) => (float[2, 2] y) {
-        a = Det(x) b = local.Mine(x) c = Cast<to = 8>(x) y = ScatterND<reduction = "max">(x, i, a)
+        a = Det(x) b = local.Mine(x) c = Cast<to = 8>(x) y = MaxPool<storage_order = 1>(a)
     }"""
-    with pytest.raises(pel.ValueError, match="not supported: .*Det.*local.Mine.*Cast with to=.*reduction=.max"):
+    with pytest.raises(pel.ValueError, match="not supported: .*Det.*local.Mine.*Cast with to=.*storage_order=.1"):
         pel.onnx.load(write(tmp_path, text))
     with pytest.raises(pel.ValueError, match="opset 6"):
         pel.onnx.load(write(tmp_path, "g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=6))
@@ -221,6 +253,37 @@ def test_external_data_may_be_linked_but_not_named_outside_the_folder(tmp_path: 
         (snapshot / "other.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(pel.FileError, match=message):
             pel.onnx.load(snapshot / "other.onnx")
+
+
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def test_weights_past_2_gib_are_read_from_the_model_and_from_beside_it(tmp_path: Path) -> None:
+    """Both files are mostly holes. No protocol buffer library writes the first, so its fields are joined here."""
+    rows, last = 2**19 + 9, floats(1024)
+    text = "g (int64 i) => (float[1024] y) { a = Gather(inside, i) y = Add(a, beside) }"
+    model = onnx.load(write(tmp_path, text))
+    beside = model.graph.initializer.add(name="beside", data_type=1, dims=[1024], data_location=1)
+    beside.external_data.add(key="location", value="weights")
+    beside.external_data.add(key="offset", value=str(2**32))
+    with (tmp_path / "weights").open("wb") as file:
+        file.seek(2**32)
+        file.write(last.tobytes())
+
+    size = rows * last.nbytes
+    head = onnx.TensorProto(name="inside", data_type=1, dims=[rows, 1024]).SerializeToString() + b"\x4a" + varint(size)
+    head = model.graph.SerializeToString() + b"\x2a" + varint(len(head) + size) + head
+    model.ClearField("graph")
+    head = model.SerializeToString() + b"\x3a" + varint(len(head) + size) + head
+    while len(head) % 4 != 0:
+        head = b"\x12\x01x" + head  # The producer's name, again and again, until the weight is aligned.
+    with (tmp_path / "model.onnx").open("wb") as file:
+        file.write(head)
+        file.seek(size - last.nbytes, os.SEEK_CUR)
+        file.write(last.tobytes())
+    y = pel.onnx.load(tmp_path / "model.onnx", device="cpu")({"i": np.array(rows - 1)})["y"]
+    np.testing.assert_array_equal(y.numpy(), 2 * last)
 
 
 @pytest.mark.parametrize(

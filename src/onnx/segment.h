@@ -1,0 +1,48 @@
+#pragma once
+
+#include <mutex>
+#include <span>
+
+#include "onnx/scope.h"
+#include "pellucid/tensor/jit.h"
+
+namespace pellucid::onnx {
+
+/// Whether a Dim may have that name. Exporters also write "?" or a formula for a dimension.
+bool is_identifier(std::string_view name);
+
+/// A run of a graph's nodes as a jitted function, from the values that it reads to those that later nodes need. An
+/// extent or a known element is symbolic in it if its Value names it, or once it has changed between two calls.
+class Segment {
+ public:
+  struct Options {
+    bool informed = false;    ///< The host reads the first node's small integer inputs, which become known elements.
+    bool each_shape = false;  ///< Nothing is symbolic.
+  };
+
+  Segment(const Scope& scope, std::span<const Node> nodes, std::string name);
+
+  /// Defines its results in `scope`. If a node cannot be captured, sets `culprit` to it and throws its error.
+  void run(Scope& scope, const Options& options, const Node*& culprit);
+
+ private:
+  struct Signature;
+
+  [[nodiscard]] Values inputs_in(Scope& scope, bool informed) const;
+  void name_what_changed(Values& inputs);
+  JitCache& cache_for(const Signature& signature);
+  JitCache::Values build(Scope& outer, const Values& inputs, const JitCache::Values& stand_ins,
+                         const Node*& culprit) const;
+
+  std::span<const Node> nodes_;
+  std::string name_;
+  std::vector<std::string> inputs_;
+  std::vector<std::string> outputs_;
+
+  std::mutex mutex_;
+  /// For each input, the first call's extents and then its known elements, with nothing for those that have changed.
+  std::vector<std::vector<std::optional<std::int64_t>>> steady_;
+  std::map<std::string, JitCache> caches_;  ///< By what is symbolic.
+};
+
+}  // namespace pellucid::onnx
