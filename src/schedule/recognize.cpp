@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/attention.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/neural.h"

@@ -83,8 +83,9 @@ def test_new_values_compile_nothing_once_they_have_changed(tmp_path: Path, name:
 
 def test_a_scan_and_a_recurrent_layer_take_any_length(tmp_path: Path) -> None:
     text = """g (float[n, 2, 4] x, float[2, 4] h) => (float[2, 4] last, float[n, 2, 4] all, float[n, 1, 2, 4] y) {
-        last, all = Scan(h, x) <num_scan_inputs = 1, body = b (float[2, 4] s, float[2, 4] t) => (float[2, 4] u, float[2, 4] v) {
-            a = Add(s, t) u = Tanh(a) v = Mul(u, h)
+        last, all = Scan(h, x) <num_scan_inputs = 1,
+            body = b (float[2, 4] s, float[2, 4] t) => (float[2, 4] u, float[2, 4] v) {
+                a = Add(s, t) u = Tanh(a) v = Mul(u, h)
         }>
         y = GRU<hidden_size = 4>(all, w, r)
     }"""

@@ -1,4 +1,4 @@
-"""Attention, norms and gelu that are spelled out in small steps reach the kernels of the named ops, and keep their values."""
+"""Attention, norms and gelu that are spelled out reach the kernels of the named ops, and keep their values."""
 
 import math
 
