@@ -9,6 +9,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/spec/stages.h"
 #include "render/render.h"
+#include "schedule/order.h"
 #include "schedule/prepare.h"
 #include "schedule/recognize.h"
 #include "schedule/schedule.h"
@@ -78,7 +79,8 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
   type_verify(tensor_spec(), outputs);
   const schedule::Prepared prepared = schedule::prepare(schedule::recognize(outputs), target);
   note(options, "prepare", tensor_spec(), prepared.outputs);
-  const schedule::Schedule schedule = schedule::schedule(prepared, options.donated);
+  const schedule::Schedule schedule = 
+      schedule::order(schedule::schedule(prepared, options.donated), prepared.outputs, target);
 
   Compiled compiled{.symbols = find_all(outputs, Op::Symbol),
                     .requirements = requirements_of(outputs),

@@ -6,6 +6,7 @@
 #include "grad/rules.h"
 #include "ops/calls.h"
 #include "ops/math.h"
+#include "ops/movement.h"
 #include "ops/neural.h"
 
 namespace pellucid::gradient {
@@ -54,6 +55,12 @@ Node atan2_gradient(const Point& p) {
   return p.seed * ((p.first ? p.b : -p.a) / length / length);
 }
 
+/// Of the logarithm of a row's sum of exponentials. It shares no node with that sum, which is therefore never stored.
+Node log_total_gradient(const Point& p) {
+  const auto spread = [&](const Node& rows) { return ops::broadcast_to("grad", rows, p.a.shape()); };
+  return spread(p.seed) * ops::exp(p.a - spread(p.y));
+}
+
 using Rule = Node (*)(const Point&);
 
 const std::map<std::string_view, Rule>& function_rules() {
@@ -75,6 +82,7 @@ const std::map<std::string_view, Rule>& function_rules() {
       {"log10", [](P p) { return p.seed * std::numbers::log10e / p.a; }},
       {"log1p", [](P p) { return p.seed / (1 + p.a); }},
       {"log2", [](P p) { return p.seed * std::numbers::log2e / p.a; }},
+      {"log_total", log_total_gradient},
       {"logaddexp", [](P p) { return p.seed * sigmoid(p.own() - p.other()); }},
       {"nextafter", [](P p) { return p.first ? p.seed : Node(); }},
       {"relu", [](P p) { return except_where(ir::le(p.y, 0), p.seed); }},

@@ -128,7 +128,7 @@ Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignor
   const Node wide = wide_float(logits);
   const Node greatest = detached(reduce(Op::Max, wide, {classes}));
   const Node shifted = wide - spread(greatest, wide);
-  const Node log_total = log(reduce(Op::Add, exp(shifted), {classes}));
+  const Node log_total = named("log_total", log(reduce(Op::Add, exp(shifted), {classes})), {shifted});
   Node loss;
   Node counted = spread(ir::boolean(true), greatest);
   if (soft) {
@@ -140,7 +140,10 @@ Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignor
     counted = ir::logical_not(ir::eq(target, ignore_index));
     const Node outside = convert(logits.shape().back(), DType::Int64);
     const Node position = ir::where(counted, ir::where(ir::lt(target, 0), outside, target), like(target, 0));
-    loss = log_total - (wide_float(take_along_axis(logits, position, classes)) - greatest);
+    // The target is picked as the row goes by, so that nothing needs the logits afterwards.
+    const Node labels = convert(iota(logits.shape(), classes), logits.shape().back().max() <= INT32_MAX ? DType::Int32 : DType::Int64);
+    const Node hit = ir::eq(labels, spread(take_along_axis(labels, position, classes), wide));
+    loss = log_total - reduce(Op::Add, ir::where(hit, shifted, like(shifted, 0)), {classes});
   }
   if (label_smoothing > 0) {
     loss = loss * (1 - label_smoothing) + (log_total - average(shifted, {classes})) * label_smoothing;

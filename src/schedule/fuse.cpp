@@ -16,8 +16,6 @@ namespace {
 using namespace ir;
 using Anchor = Cluster::Anchor;
 
-/// Past this many ops, a kernel takes longer to compile than fusion saves.
-constexpr int kMaxSize = 256;
 /// Ranges below this id belong to a cluster's root, and the others to its anchor.
 constexpr int kAnchorRanges = kMaxRank;
 
@@ -63,7 +61,8 @@ class Fuser {
   Fuser(const Prepared& graph, const std::vector<int>& donated)
       : donated_(donated),
         outputs_(graph.outputs.sources().begin(), graph.outputs.sources().end()),
-        stored_(graph.stored) {
+        stored_(graph.stored),
+        inlined_(graph.inlined) {
     const Nodes live = live_tensors(graph.outputs);
     stored_.insert(outputs_.begin(), outputs_.end());
     for (const Node& node : live) {
@@ -121,12 +120,13 @@ class Fuser {
   }
 
   [[nodiscard]] Refusal refuse(const Node& node, const std::vector<Use*>& uses) const {
-    if (is_free(node)) return "";
+    if (is_free(node) || inlined_.contains(node)) return "";
     if (is_write(node) || node.is(Op::Scan) || node.is(Op::Sort)) return "it is computed in order, in memory";
-    const auto full = [](const Use* use) { return use->cluster->size >= kMaxSize; };
+    const auto full = [](const Use* use) { return use->cluster->size >= kMaxKernelSize; };
     if (std::ranges::any_of(uses, full)) return "the kernel that uses it is large already";
     const Upstream& facts = upstream_.at(node);
     if (facts.cheap) return "";
+    if (uses.size() > 1 && facts.light && std::ranges::none_of(uses, &Use::repeats)) return "";
     if (uses.size() > 1) return "it is used in several places, and storing it costs less than computing it again";
     const Use& use = *uses.front();
     if (facts.closes) return refuse_anchor(facts.anchor, use);
@@ -143,7 +143,7 @@ class Fuser {
     const Cluster& cluster = *first->cluster;
     if (std::ranges::count(uses, &cluster, &Use::cluster) > 1 || first->spine == nullptr) return nullptr;
     if (!writers.empty() && writers.back()->order >= cluster.order) return nullptr;
-    return cluster.anchor == Anchor::Ordered || cluster.size >= kMaxSize ? nullptr : first;
+    return cluster.anchor == Anchor::Ordered || cluster.size >= kMaxKernelSize ? nullptr : first;
   }
 
   Cluster& open(const Node& root) {
@@ -307,6 +307,7 @@ class Fuser {
   const std::vector<int>& donated_;
   NodeSet outputs_;
   NodeSet stored_;
+  const NodeSet& inlined_;
   NodeMap<Upstream> upstream_;
   NodeMap<std::vector<Use*>> uses_;
   NodeMap<std::vector<Cluster*>> writers_;  ///< The updates of a tensor, the last to run first.

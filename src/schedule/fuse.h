@@ -8,6 +8,9 @@
 
 namespace pellucid::schedule {
 
+/// Past this many ops, a kernel takes longer to compile than fusion saves.
+inline constexpr int kMaxKernelSize = 256;
+
 struct Cluster;
 
 /// One kernel's need for the elements of one tensor.

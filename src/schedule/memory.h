@@ -19,7 +19,6 @@ struct MemoryPlan {
 };
 
 /// Lets buffers whose lifetimes do not overlap share a region. Sizes may be symbolic, so regions have no fixed offsets.
-/// The buffers must be ordered by their first launch.
 MemoryPlan plan_memory(const std::vector<Lifetime>& buffers);
 
 }  // namespace pellucid::schedule

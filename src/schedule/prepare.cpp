@@ -8,6 +8,8 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
+#include "schedule/relayout.h"
+#include "schedule/split.h"
 #include "schedule/survey.h"
 #include "symbolic/coordinates.h"
 #include "tile/contraction.h"
@@ -21,17 +23,6 @@ using namespace ir;
 
 /// The most parts that one kernel selects among.
 constexpr std::size_t kMaxParts = 16;
-/// A reduction of fewer elements takes less time than a second launch saves.
-constexpr std::int64_t kLongReduction = 1 << 17;
-
-Node reduce(Op op, const Node& x, const Ints& axes) {
-  Nodes shape = x.shape();
-  for (const std::int64_t axis : axes) shape[axis] = index(1);
-  return {Op::Reduce, x.type(), {x, tuple(shape)}, ReduceInfo{op, axes}};
-}
-
-/// What a share of an axis is a multiple of: whole vectors, along the axis that they run along.
-int granule(const Node& x, std::int64_t axis) { return axis + 1 == x.rank() ? 64 : 1; }
 
 Nodes ranges_over(const Nodes& shape) {
   Nodes ranges;
@@ -41,13 +32,19 @@ Nodes ranges_over(const Nodes& shape) {
 
 class Preparer {
  public:
-  explicit Preparer(const Target& target) : target_(target) {}
+  /// Stores the tensors in `relayouts` as that says. If it `searches`, adds those that it finds.
+  Preparer(const Target& target, NodeMap<Relayout>& relayouts, bool searches)
+      : target_(target), relayouts_(relayouts), searches_(searches) {}
 
   Prepared run(const Node& outputs) {
     result_.outputs = transform(outputs, [&](const Node& node, Nodes sources) {
       Node rewritten = rewrite(node.with_sources(std::move(sources)));
-      note_axes(rewritten);
       if (rewritten != node) result_.origin.emplace(rewritten, node);
+      if (!searches_ && relayouts_.contains(node)) {
+        rewritten = relaid(rewritten, relayouts_.at(node));
+        result_.origin.emplace(rewritten, node);
+      }
+      note_axes(rewritten);
       return rewritten;
     });
     return std::move(result_);
@@ -67,7 +64,7 @@ class Preparer {
     if (node.is(Op::Concat)) return concat(node);
     if (!node.is(Op::Reduce)) return node;
     if (node.shape() == node[0].shape()) return node[0];
-    return is_contraction(node, varying_) ? contraction(node) : split(node);
+    return is_contraction(node, varying_) ? contraction(node) : split_reduction(node, target_, result_);
   }
 
   Node concat(const Node& node) {
@@ -89,44 +86,6 @@ class Preparer {
       parts = std::move(groups);
     }
     return parts.size() + 1 == node.size() ? node : join(parts);
-  }
-
-  /// Gives each processor a share of a reduction that has few results.
-  Node split(const Node& node) {
-    const auto& [op, axes] = node.as<ReduceInfo>();
-    const Node& x = node[0];
-    const std::int64_t results = std::max<std::int64_t>(typical(product(node.shape())), 1);
-    const std::int64_t length = typical(product(x.shape())) / results;
-    const std::int64_t wanted = std::int64_t{16} * target_.processors;
-    // The outermost axis that is long enough, so that each share is one stretch of memory.
-    const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
-    const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
-    // Results that lie side by side in memory are computed a vector at a time.
-    const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target_.vector_bytes;
-    const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
-
-    std::int64_t parts =
-        std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
-    if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
-    parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
-
-    const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
-    Nodes shape = x.shape();
-    shape[axis] = share;
-    shape.insert(shape.begin() + axis, index(parts));
-    Ints inner = axes;
-    for (std::int64_t& at : inner) at += at >= axis ? 1 : 0;
-    const Node partial =
-        reduce(op, reshape(pad(x, static_cast<int>(axis), share * parts, identity_of(op, x.dtype())), shape), inner);
-    result_.stored.insert(partial);
-    result_.decisions.push_back({.site = "split",
-                                 .op = fmt::format("{} of {} elements", name_of(op), length),
-                                 .chose = fmt::format("{} partial results", parts),
-                                 .instead_of = "one pass",
-                                 .because = "it has too few results to occupy the processors",
-                                 .required = wanted,
-                                 .available = blocks});
-    return reshape(reduce(op, partial, {axis}), node.shape());
   }
 
   /// The tensor below a chain of views, and a load of its element that `x` has at `coordinates`.
@@ -181,12 +140,13 @@ class Preparer {
     return result;
   }
 
-  Node contraction(const Node& node) {
-    Nodes operands{narrow_form(node[0][0]), narrow_form(node[0][1])};
-    if (!operands[0] || !operands[1]) return node;
-    const MatrixRow* row = resolve_matrix(target_.matrix, operands[0].dtype(), operands[1].dtype(), node.dtype());
-    if (row == nullptr || row->scope != MatrixScope::Group) return node;
+  struct Reach {
+    Nodes bases;
+    std::array<bool, 2> reachable{};
+  };
 
+  /// Whether the copy engine could read each operand of a product from the tensor below its views.
+  [[nodiscard]] std::optional<Reach> reach(const Node& node, const Nodes& operands) const {
     const Ints& axes = node.as<ReduceInfo>().axes;
     Nodes coordinates = ranges_over(node[0].shape());
     Nodes kept;
@@ -202,18 +162,63 @@ class Preparer {
     const auto [b, b_load] = trace(operands[1], coordinates);
     reduced.insert(reduced.begin(), cast(a_load, node.dtype()) * cast(b_load, node.dtype()));
     const auto found = tile::find_contraction(Node(Op::Reduce, node.type(), reduced, ReduceInfo{}), kept);
-    if (!found) return node;
-    const auto settle = [&](Node operand, const Node& base, const Node& value, const Node& outer) {
-      note_axes(operand);
-      if (tile::find_view(value, found->batch, outer, found->k, target_.copy_engine)) {
-        result_.stored.insert(base);
-      } else {
-        operand = copy_aligned(operand, axes, "matmul");
-      }
-      return cast(operand, node.dtype());
+    if (!found) return std::nullopt;
+    const auto reachable = [&](const Node& value, const Node& outer) {
+      return tile::find_view(value, found->batch, outer, found->k, target_.copy_engine).has_value();
     };
-    return node.with_sources(
-        {settle(operands[0], a, found->a, found->m) * settle(operands[1], b, found->b, found->n), node[1]});
+    return Reach{{a, b}, {reachable(found->a, found->m), reachable(found->b, found->n)}};
+  }
+
+  /// Looks for a way to store `base` from which the copy engine reaches that operand, for the next run to take.
+  void find_relayout(const Node& node, Nodes operands, std::size_t side, const Node& base) {
+    const Node given = result_.origin.contains(base) ? result_.origin.at(base) : base;
+    const Node operand = operands[side];
+    if (!searches_ || relayouts_.contains(given) || result_.stored.contains(base)) return;
+    for (const Relayout& relayout : relayouts_for(operand, base, target_.copy_engine.alignment / size_of(base.dtype()))) {
+      const bool fresh = result_.stored.insert(relayout.stored(base)).second;
+      operands[side] = substitute(operand, {{base, relayout.restored(base)}});
+      const std::optional<Reach> found = reach(node, operands);
+      if (fresh) result_.stored.erase(relayout.stored(base));
+      if (!found || !found->reachable.at(side)) continue;
+      relayouts_.emplace(given, relayout);
+      return;
+    }
+  }
+
+  Node relaid(const Node& node, const Relayout& relayout) {
+    result_.stored.insert(relayout.stored(node));
+    result_.decisions.push_back({.site = "operand",
+                                 .op = "matmul",
+                                 .chose = relayout.unit > 1 ? "storing it with padded rows" : "storing it in another order",
+                                 .instead_of = "an aligned copy",
+                                 .because = "the copy engine can read it so"});
+    return relayout.restored(node);
+  }
+
+  Node contraction(const Node& node) {
+    Nodes operands{narrow_form(node[0][0]), narrow_form(node[0][1])};
+    const bool narrow = operands[0] && operands[1];
+    const MatrixRow* row =
+        narrow ? resolve_matrix(target_.matrix, operands[0].dtype(), operands[1].dtype(), node.dtype()) : nullptr;
+    if (row == nullptr || row->scope == MatrixScope::Thread) return split(node, node[0].sources());
+    const std::optional<Reach> found = reach(node, operands);
+    if (!found) return node;
+    for (const std::size_t side : {0, 1}) {
+      note_axes(operands[side]);
+      // A subgroup's operands are staged by the block's own threads, which reach any stored tensor.
+      if (row->scope == MatrixScope::Subgroup || found->reachable.at(side)) {
+        result_.stored.insert(found->bases[side]);
+      } else {
+        find_relayout(node, operands, side, found->bases[side]);
+        operands[side] = copy_aligned(operands[side], node.as<ReduceInfo>().axes, "matmul");
+      }
+    }
+    return split(node.with_sources({cast(operands[0], node.dtype()) * cast(operands[1], node.dtype()), node[1]}), operands);
+  }
+
+  Node split(const Node& node, const Nodes& factors) {
+    for (const Node& factor : factors) note_axes(factor);
+    return split_product(node, factors, {varying_.at(factors[0]), varying_.at(factors[1])}, target_, result_);
   }
 
   Node attention(const Node& call) {
@@ -246,12 +251,18 @@ class Preparer {
   }
 
   const Target& target_;
+  NodeMap<Relayout>& relayouts_;
+  bool searches_;
   Prepared result_;
   NodeMap<AxisSet> varying_;
 };
 
 }  // namespace
 
-Prepared prepare(const Node& outputs, const Target& target) { return Preparer(target).run(outputs); }
+Prepared prepare(const Node& outputs, const Target& target) {
+  NodeMap<Relayout> relayouts;
+  Prepared first = Preparer(target, relayouts, true).run(outputs);
+  return relayouts.empty() ? first : Preparer(target, relayouts, false).run(outputs);
+}
 
 }  // namespace pellucid::schedule

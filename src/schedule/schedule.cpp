@@ -49,6 +49,7 @@ class Emitter {
         values_.emplace(*use, stored ? widen(cast(compute(**use), node.dtype())) : compute(**use));
       }
       const std::string name = node.is(Op::Call) ? node.as<std::string>() : std::string(name_of(node.op()));
+      if (node.is(Op::After)) step_.after.insert(step_.after.end(), node.sources().begin() + 1, node.sources().end());
       if (node.size() == 0 || is_view(node)) continue;
       step_.fused.push_back(node);
       if (std::ranges::find(step_.ops, name) == step_.ops.end()) step_.ops.push_back(name);

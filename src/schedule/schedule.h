@@ -15,6 +15,7 @@ struct Step {
   ir::Nodes slots;    ///< Its Params.
   ir::Nodes tensors;  ///< What each slot holds. Null for the error word.
   std::vector<int> written;
+  ir::Nodes after;  ///< Tensors that must have been computed before it, although it may not read them.
   ir::Nodes fused;
   std::vector<std::string> ops;
   std::vector<Decision> decisions;

@@ -31,6 +31,28 @@ int operations_of(const Node& node) {
   return slow ? 2 * kStoreCost : 1;
 }
 
+/// What computing a tensor once more takes: its operations, and the stored tensors that it reads.
+struct Recipe {
+  static constexpr std::size_t kMostSources = 6;
+
+  int operations = 0;
+  Nodes sources;
+
+  void add(const Recipe& other) {
+    operations += other.operations;
+    for (const Node& source : other.sources) {
+      if (sources.size() <= kMostSources && std::ranges::count(sources, source) == 0) sources.push_back(source);
+    }
+  }
+
+  /// A few operations are worth not storing a tensor, and many are if it is wider than what it comes from.
+  [[nodiscard]] bool is_light(double bytes) const {
+    double read = 0;
+    for (const Node& source : sources) read += bytes_of(source);
+    return sources.size() <= kMostSources && operations <= (read <= 0.6 * bytes ? 8 : 1) * kStoreCost && read <= 1.25 * bytes;
+  }
+};
+
 bool is_elementwise(const Node& node) { return is_arithmetic(node.op()) || (is_view(node) && is_invertible(node)); }
 
 /// Follows each reduction through the elementwise ops after it, counting the edges that still leave that region.
@@ -143,6 +165,7 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
   NodeMap<Upstream> known;
   NodeMap<AxisSet> varying;
   NodeMap<Cost> costs;  // Of reading a tensor: through its operands if it is cheap, otherwise from memory.
+  NodeMap<Recipe> recipes;
   Regions regions(live, stored);
   for (const Node& node : live) {
     Upstream facts{.varying = varying_axes(node, varying)};
@@ -164,6 +187,10 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
     facts.cheap =
         is_free(node) || (pointwise && !facts.closes && cost.operations <= kStoreCost && cost.bytes <= 1.25 * bytes);
     costs.emplace(node, facts.cheap && !stored.contains(node) ? cost : Cost{.bytes = bytes});
+    Recipe recipe{.operations = operations_of(node)};
+    for (const Node& operand : operands_of(node)) recipe.add(recipes.at(operand));
+    facts.light = is_free(node) || (is_arithmetic(node.op()) && !facts.closes && recipe.is_light(bytes));
+    recipes.emplace(node, facts.light && !stored.contains(node) ? std::move(recipe) : Recipe{.sources = {node}});
     known.emplace(node, std::move(facts));
   }
   return known;

@@ -25,6 +25,7 @@ struct Upstream {
   AxisSet varying = 0;
   bool tiled = false;   ///< It is a contraction or an attention, which lays out its whole kernel.
   bool cheap = false;   ///< Computing it again costs less than storing and loading it.
+  bool light = false;   ///< The same, as long as no kernel needs an element twice.
   ir::Node anchor;      ///< A reduction that it is computed from element by element, or itself.
   bool closes = false;  ///< Every use of the anchor passes through this tensor.
 };

@@ -8,6 +8,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/split.h"
 #include "tile/view.h"
 
 namespace pellucid::tile {
@@ -78,17 +79,18 @@ Tiled contract(Contraction product, const Target& target, const Planner& planner
     std::swap(product.a, product.b);
   }
   const DType sum = product.result.dtype();
-  const DType a = storage_type(product.a);
-  const DType b = storage_type(product.b);
+  const Contraction whole = shares_of(product).product;
+  const DType a = storage_type(whole.a);
+  const DType b = storage_type(whole.b);
   const MatrixRow* row = resolve_matrix(target.matrix, a, b, sum);
   if (row == nullptr) fail<InternalError>("{} has no way to multiply matrices in {}", target.name, name_of(sum));
   Decision decision{.site = "matrix",
                     .op = fmt::format("{} x {} in {}", name_of(a), name_of(b), name_of(sum)),
                     .because = "it is the target's best instruction for these types"};
   const auto reachable = [&](const Node& operand, const Node& side) {
-    return find_view(operand, product.batch, side, product.k, target.copy_engine).has_value();
+    return find_view(operand, product.batch, side, whole.k, target.copy_engine).has_value();
   };
-  if (row->scope == MatrixScope::Group && !(reachable(product.a, product.m) && reachable(product.b, product.n))) {
+  if (row->scope == MatrixScope::Group && !(reachable(whole.a, product.m) && reachable(whole.b, product.n))) {
     decision.instead_of = row->name;
     decision.because = "the copy engine cannot reach an operand";
     decision.slow_path = true;

@@ -6,6 +6,7 @@
 #include "tile/axes.h"
 #include "tile/contraction.h"
 #include "tile/results.h"
+#include "tile/split.h"
 
 namespace pellucid::tile {
 namespace {
@@ -15,57 +16,7 @@ using namespace ir;
 /// What a thread of a matrix group has for sums and loaded values, beside its addresses.
 constexpr int kTileRegisters = 192;
 
-struct Size {
-  std::int64_t stack;
-  std::int64_t m;
-  std::int64_t n;
-  std::int64_t k;
-
-  [[nodiscard]] std::int64_t tiles(const Plan& plan) const {
-    return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster * divide_up(n, plan.columns);
-  }
-};
-
-/// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
-double cycles(const Plan& plan, const Size& size, const Target& target) {
-  constexpr double kProductsPerCycle = 2048;
-  constexpr double kElementsPerCycle = 22;
-  const double area = plan.rows * plan.columns;
-  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
-  // Narrow tiles read `a` from shared memory more often for each product.
-  const double step =
-      plan.depth * std::max(area / kProductsPerCycle * (1 + 16.0 / plan.columns), loaded / kElementsPerCycle) +
-      loaded / 16;
-  const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
-  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 600 : 0);
-}
-
-Plans plans_for_groups(const Size& size, const MatrixRow& row, const Target& target) {
-  const int panel = target.copy_engine.swizzle / size_of(row.operand);
-  Plans plans;
-  for (const int groups : {2, 1}) {
-    for (int columns = row.max_n; columns >= panel; columns -= panel) {
-      for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
-        Plan plan{.form = Form::Resident,
-                  .instruction = row.name,
-                  .rows = groups * row.m,
-                  .columns = columns,
-                  .depth = panel,
-                  .row_threads = groups,
-                  .column_threads = row.threads,
-                  .cluster = cluster,
-                  .band = 16 / cluster};
-        const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
-        plan.stages =
-            static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
-        plans.push_back(plan);
-      }
-    }
-  }
-  return ranked(plans, [&](const Plan& plan) { return cycles(plan, size, target); });
-}
-
-Plan plan_for_threads(const Size& size, const MatrixRow& row, const Target& target) {
+Plan plan_for_threads(const ProductSize& size, const MatrixRow& row, const Target& target) {
   Plan plan{.form = Form::Resident,
             .instruction = row.name,
             .depth = 16,
@@ -85,7 +36,7 @@ Plan plan_for_threads(const Size& size, const MatrixRow& row, const Target& targ
   return plan;
 }
 
-Plans alternatives(const Plan& usual, const Size& size, const MatrixRow& row, const Target& target) {
+Plans alternatives(const Plan& usual, const ProductSize& size, const MatrixRow& row, const Target& target) {
   if (row.scope != MatrixScope::Group) {
     return vary(usual,
                 {{&Plan::row_slots, {1, 2}},
@@ -117,20 +68,21 @@ struct Side {
 
 class Emitter {
  public:
-  Emitter(const Contraction& product, const Plan& plan, const MatrixRow& row, const Target& target)
-      : product_(product),
+  Emitter(const Shares& shares, const Plan& plan, const MatrixRow& row, const Target& target)
+      : shares_(shares),
+        product_(shares.product),
         plan_(plan),
         row_(row),
         target_(target),
         on_unit_(row.scope == MatrixScope::Group),
-        tile_rows_(simplify(ceil_div(product.m[0], plan.rows * plan.cluster))),
-        tile_columns_(simplify(ceil_div(product.n[0], plan.columns))),
-        units_(simplify(ir::product(extents_of(product.batch)) * tile_rows_ * tile_columns_)),
+        tile_rows_(simplify(ceil_div(product_.m[0], plan.rows * plan.cluster))),
+        tile_columns_(simplify(ceil_div(product_.n[0], plan.columns))),
+        units_(simplify(ir::product(extents_of(product_.batch)) * tile_rows_ * tile_columns_)),
         clusters_(on_unit_ ? simplify(minimum(units_, std::max(target.processors / plan.cluster, 1))) : units_),
         builder_({clusters_, index(plan.cluster)}),
         ring_(builder_.ring(plan.stages)),
-        a_(make_side(product.a, product.m, plan.rows)),
-        b_(make_side(product.b, product.n, plan.columns)) {}
+        a_(make_side(product_.a, product_.m, plan.rows)),
+        b_(make_side(product_.b, product_.n, plan.columns)) {}
 
   Node build() {
     const Node accumulator = builder_.registers(row_.accumulator, accumulator_places());
@@ -145,10 +97,11 @@ class Emitter {
       } else {
         builder_.fill(accumulator, constant(row_.accumulator, 0));
       }
-      builder_.loop(maximum(ceil_div(product_.k[0], plan_.depth), 1), [&](const Node& step) {
+      builder_.loop(maximum(ceil_div(place(shares_.length, batch_), plan_.depth), 1), [&](const Node& step) {
+        const Node k_start = place(shares_.first, batch_) + step * plan_.depth;
         const Node fill = builder_.capture([&] {
-          stage(a_, row_start_, step * plan_.depth, 1);
-          stage(b_, column_start_, step * plan_.depth, plan_.cluster);
+          stage(a_, row_start_, k_start, 1);
+          stage(b_, column_start_, k_start, plan_.cluster);
         });
         builder_.emit(Op::Produce, {ring_, fill});
         builder_.emit(Op::Consume, {ring_});
@@ -243,6 +196,7 @@ class Emitter {
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
   }
 
+  const Shares& shares_;
   const Contraction& product_;
   const Plan& plan_;
   const MatrixRow& row_;
@@ -265,12 +219,12 @@ class Emitter {
 
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target,
                         const Planner& planner) {
-  const Size size{typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
-                  typical(product.k[0])};
+  const ProductSize size = typical_size(product);
   const Plan usual = row.scope == MatrixScope::Group ? plans_for_groups(size, row, target).front()
                                                      : plan_for_threads(size, row, target);
   const Plan plan = planner.choose(usual, [&] { return alternatives(usual, size, row, target); });
-  return {.grid = Emitter(product, plan, row, target).build(), .plan = plan};
+  const Shares shares = row.scope == MatrixScope::Group ? shares_of(product) : Shares{product, index(0), product.k[0]};
+  return {.grid = Emitter(shares, plan, row, target).build(), .plan = plan};
 }
 
 }  // namespace pellucid::tile

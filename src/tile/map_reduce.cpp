@@ -25,13 +25,14 @@ struct Rows {
   Nodes batch;
   Node row;
   Node column;
-  Node group;
+  Node group;      ///< The stores of each element.
+  Node row_group;  ///< Those of each row.
   std::vector<Reduction> reductions;
-  bool stores_columns = true;  ///< Otherwise there is one result for each row.
+  bool stores_columns = true;
   int vector = 1;
 
   [[nodiscard]] Node body() const {
-    Nodes parts{group};
+    Nodes parts{group, row_group};
     for (const Reduction& reduction : reductions) parts.push_back(reduction.value);
     return tuple(parts);
   }
@@ -59,13 +60,29 @@ Nodes detach_reductions(const Node& kernel, Rows& rows) {
   return columns;
 }
 
+/// Where a kernel keeps the ranges of its columns, a store for a whole row is gated to the first of them.
+void detach_row_stores(Rows& rows, const Nodes& columns, bool kept) {
+  const bool possible = !rows.reductions.empty() && (!kept || product(extents_of(columns)).min() > 0);
+  NodeMap<Node> first;
+  for (const Node& column : columns) first.emplace(column, index(0));
+  Nodes of_elements;
+  Nodes of_rows;
+  for (const Node& store : rows.group.sources()) {
+    const bool of_row = possible && ((store[0].ranges() | store[1].ranges()) & bits_of(columns)) == 0;
+    (of_row ? of_rows : of_elements).push_back(of_row ? simplify(substitute(store, first)) : store);
+  }
+  rows.group = statement(Op::Group, of_elements);
+  rows.row_group = statement(Op::Group, of_rows);
+  rows.stores_columns = !of_elements.empty();
+}
+
 Rows analyze(const Node& kernel, const Target& target) {
   Rows rows;
   Nodes columns = detach_reductions(kernel, rows);
   Nodes outer(kernel.sources().begin() + 1, kernel.sources().end());
   const bool reduces = !rows.reductions.empty();
-  rows.stores_columns =
-      std::erase_if(outer, [&](const Node& range) { return (bits_of(columns) & bit_of(range)) != 0; }) > 0 || !reduces;
+  const auto is_column = [&](const Node& range) { return (bits_of(columns) & bit_of(range)) != 0; };
+  detach_row_stores(rows, columns, std::erase_if(outer, is_column) > 0);
 
   Node body = rows.body();
   Node unused = tuple({});
@@ -100,7 +117,8 @@ Rows analyze(const Node& kernel, const Target& target) {
   }
   rows.vector = vector_width(body, rows.form == Form::AlongRows ? rows.row : rows.column, target);
   rows.group = body[0];
-  for (std::size_t i = 0; i < rows.reductions.size(); ++i) rows.reductions[i].value = body[i + 1];
+  rows.row_group = body[1];
+  for (std::size_t i = 0; i < rows.reductions.size(); ++i) rows.reductions[i].value = body[i + 2];
   return rows;
 }
 
@@ -252,20 +270,25 @@ class Emitter {
   void reduce(int pass) {
     // A row that takes one step needs no running value, and its loads serve every pass.
     const bool once = rows_.column[0].max() <= layout_.extent(1) && rows_.column[0].min() > 0;
+    // A GPU's threads hide each other's waits, so each keeps one vector of running values and not one for each slot.
+    const bool folds_slots = !once && !target_.vector_arithmetic && plan_.form == Form::AlongColumns;
+    const Layout sums = folds_slots ? layout_.sliced(1, plan_.vector * plan_.column_threads) : layout_;
     std::vector<std::pair<const Reduction*, Node>> running;
     for (const Reduction& reduction : rows_.reductions) {
       if (reduction.pass != pass) continue;
-      running.emplace_back(&reduction, builder_.registers(reduction.result.dtype(), layout_));
+      running.emplace_back(&reduction, builder_.registers(reduction.result.dtype(), sums));
       if (!once) builder_.fill(running.back().second, identity_of(reduction.op, reduction.result.dtype()));
     }
     over_columns([&](const Place& column) {
-      builder_.map(layout_, [&](const Node& r, const Node& c) {
+      builder_.map(sums, [&](const Node& r, const Node& c) {
         Nodes stores;
         for (const auto& [reduction, tile] : running) {
-          const Node value = at(reduction->value, column, r, c);
-          const Node before = once ? identity_of(reduction->op, tile.dtype()) : read(tile, r, c);
-          const Node after = once ? value : accumulate(reduction->op, before, value);
-          stores.push_back(write(tile, r, c, where(column.moved(c).valid(), after, before)));
+          Node sum = once ? identity_of(reduction->op, tile.dtype()) : read(tile, r, c);
+          for (int first = 0; first < layout_.extent(1); first += sums.extent(1)) {
+            const Node value = at(reduction->value, column, r, c + first);
+            sum = where(column.moved(c + first).valid(), once ? value : accumulate(reduction->op, sum, value), sum);
+          }
+          stores.push_back(write(tile, r, c, sum));
         }
         return statement(Op::Group, stores);
       });
@@ -275,12 +298,12 @@ class Emitter {
   }
 
   void finish_rows() {
-    if (!rows_.stores_columns) {
+    if (rows_.row_group.size() > 0) {
       builder_.map(layout_.reduced(1), [&](const Node& r, const Node& c) {
-        return at(rows_.group, {rows_.column, index(0), Edge::Inside}, r, c);
+        return at(rows_.row_group, {rows_.column, index(0), Edge::Inside}, r, c);
       });
-      return;
     }
+    if (!rows_.stores_columns) return;
     over_columns([&](const Place& column) {
       std::vector<std::pair<Node, Node>> turned_loads;
       for (const Node& access : plan_.form == Form::Transposing ? accesses_of(rows_.group) : Nodes{}) {

@@ -191,23 +191,4 @@ Tiled sort(const Node& kernel, const Node& anchor, int free_slot, const Target& 
   return tiled;
 }
 
-Tiled scatter(const Node& kernel, const Target& target) {
-  Node group = kernel[0];
-  Node unused = tuple({});
-  const Node& entry = kernel[1];
-  const Node column = join({kernel.sources().begin() + 2, kernel.sources().end()}, 0, group, unused);
-  const std::int64_t width = typical(column[0]);
-  Plan plan{.form = Form::Scatter, .column_threads = power_of_two(width, 1, std::min(target.max_threads, 64))};
-  if (target.vector_arithmetic && width > 1) plan.vector = vector_width(group, column, target);
-  const Layout layout{.slots = {{1, plan.vector, 1}}, .threads = {{1, plan.column_threads, plan.vector}}};
-  plan.columns = layout.extent(1);
-  Builder builder({ceil_div(column[0], plan.columns)});
-  builder.loop(entry[0], [&](const Node& i) {
-    builder.map(layout, [&](const Node& /*row*/, const Node& c) {
-      return place(group, {{entry, i, Edge::Inside}, {column, builder.block()[0] * plan.columns + c}});
-    });
-  });
-  return {.grid = builder.finish(kernel_name("scatter", {entry, column}), plan.threads()), .plan = plan};
-}
-
 }  // namespace pellucid::tile

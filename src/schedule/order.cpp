@@ -1,0 +1,226 @@
+#include "schedule/order.h"
+
+#include <algorithm>
+#include <set>
+
+#include "pellucid/ir/build.h"
+#include "pellucid/symbolic/simplify.h"
+#include "schedule/fuse.h"
+#include "schedule/launching.h"
+#include "symbolic/coordinates.h"
+
+namespace pellucid::schedule {
+namespace {
+
+using namespace ir;
+
+/// A step that touches no more bytes takes little longer than its launch.
+constexpr std::int64_t kTinyBytes = 256 << 10;
+/// A step that is smaller than the largest by this factor runs as soon as it can, so that it holds no merge up.
+constexpr std::int64_t kSmallShare = 1024;
+/// Among the users of a buffer that has more, such as a learning rate, looking for partners would take quadratic time.
+constexpr std::size_t kMostUsers = 16;
+
+/// The memory of a tensor, and of those that are written over it.
+struct Memory {
+  std::int64_t bytes = 0;
+  bool temporary = true;
+  bool allocated = false;
+  std::vector<int> users;
+  int remaining = 0;
+};
+
+enum class Urgency : std::uint8_t { Small, Frees, InTurn };
+
+struct Task {
+  std::vector<int> memories;
+  std::vector<int> successors;
+  int waiting = 0;
+  bool done = false;
+  std::int64_t bytes = 0;
+  Urgency urgency = Urgency::InTurn;
+};
+
+class Orderer {
+ public:
+  Orderer(Schedule schedule, const Node& outputs, const Target& target)
+      : given_(std::move(schedule.steps)), tasks_(given_.size()), target_(target), merger_(target) {
+    result_ = std::move(schedule);
+    result_.steps.clear();
+    for (int task = 0; task < std::ssize(tasks_); ++task) link(task);
+    for (const Node& output : outputs.sources()) {
+      const int memory = memory_of(output);
+      memories_[memory].temporary = false;
+    }
+  }
+
+  Schedule run() {
+    for (int task = 0; task < std::ssize(tasks_); ++task) rate(task);
+    while (!ready_.empty()) launch(next());
+    return std::move(result_);
+  }
+
+ private:
+  int memory_of(const Node& tensor) {
+    if (const auto known = numbers_.find(tensor); known != numbers_.end()) return known->second;
+    const auto old = result_.overwrites.find(tensor);
+    const auto same = old == result_.overwrites.end() ? numbers_.end() : numbers_.find(old->second);
+    const int number = same != numbers_.end() ? same->second : static_cast<int>(memories_.size());
+    if (same == numbers_.end()) {
+      const bool given = (old == result_.overwrites.end() ? tensor : old->second).is(Op::Param);
+      memories_.push_back({typical(product(tensor.shape())) * size_of(tensor.dtype()), !given, given});
+      history_.emplace_back();
+    }
+    return numbers_.emplace(tensor, number).first->second;
+  }
+
+  std::optional<int> last_writer(const Node& tensor) {
+    const int memory = memory_of(tensor);
+    return history_[memory].writer;
+  }
+
+  /// A step follows the last one that wrote what it touches, and those that have since read what it writes.
+  void link(int number) {
+    Task& task = tasks_[number];
+    const Step& step = given_[number];
+    std::set<int> earlier;
+    for (int slot = 0; slot < std::ssize(step.tensors); ++slot) {
+      task.memories.push_back(step.tensors[slot] ? memory_of(step.tensors[slot]) : -1);
+      if (!step.tensors[slot]) continue;
+      Memory& memory = memories_[task.memories.back()];
+      auto& [writer, readers] = history_[task.memories.back()];
+      if (writer) earlier.insert(*writer);
+      if (std::ranges::count(step.written, slot) != 0) {
+        earlier.insert(readers.begin(), readers.end());
+        readers.clear();
+        writer = number;
+      } else {
+        readers.push_back(number);
+      }
+      memory.users.push_back(number);
+      ++memory.remaining;
+      task.bytes += memory.bytes;
+    }
+    small_bytes_ = std::max(small_bytes_, task.bytes / kSmallShare);
+    for (const Node& tensor : step.after) {
+      if (const std::optional<int> writer = last_writer(tensor)) earlier.insert(*writer);
+    }
+    earlier.erase(number);
+    for (const int other : earlier) tasks_[other].successors.push_back(number);
+    task.waiting = static_cast<int>(earlier.size());
+  }
+
+  [[nodiscard]] bool is_ready(int number) const { return tasks_[number].waiting == 0 && !tasks_[number].done; }
+
+  /// Puts a step that can run among the ready ones, by what it would do to memory now.
+  void rate(int number) {
+    if (!is_ready(number)) return;
+    Task& task = tasks_[number];
+    std::int64_t taken = 0;
+    std::int64_t freed = 0;
+    for (const int at : task.memories) {
+      if (at < 0) continue;
+      const Memory& memory = memories_[at];
+      if (!memory.allocated) taken += memory.bytes;
+      if (memory.allocated && memory.temporary) freed += memory.bytes / memory.remaining;
+    }
+    ready_.erase({task.urgency, number});
+    task.urgency = task.bytes <= small_bytes_ ? Urgency::Small : freed > taken ? Urgency::Frees : Urgency::InTurn;
+    ready_.emplace(task.urgency, number);
+  }
+
+  /// A step whose turn it is goes before one that would free what they both read. So a weight's gradient, and the
+  /// update that follows at once, come after the last use of the old weight.
+  [[nodiscard]] int next() const {
+    const auto [urgency, first] = *ready_.begin();
+    const auto in_turn = ready_.lower_bound({Urgency::InTurn, 0});
+    if (urgency != Urgency::Frees || in_turn == ready_.end() || in_turn->second > first) return first;
+    const std::vector<int>& others = tasks_[in_turn->second].memories;
+    const auto is_shared = [&](int at) {
+      return at >= 0 && memories_[at].temporary && std::ranges::count(others, at) != 0;
+    };
+    return std::ranges::any_of(tasks_[first].memories, is_shared) ? in_turn->second : first;
+  }
+
+  void commit(int number) {
+    Task& task = tasks_[number];
+    ready_.erase({task.urgency, number});
+    task.done = true;
+    for (const int at : task.memories) {
+      if (at < 0) continue;
+      memories_[at].allocated = true;
+      --memories_[at].remaining;
+    }
+    for (const int successor : task.successors) {
+      --tasks_[successor].waiting;
+      rate(successor);
+    }
+    for (const int at : task.memories) {
+      if (at < 0 || memories_[at].users.size() > kMostUsers) continue;
+      for (const int user : memories_[at].users) rate(user);
+    }
+  }
+
+  /// Steps that can run now and touch what the launch does. On a GPU, where launches cost more, tiny ones too.
+  [[nodiscard]] std::vector<int> partners(const Launching& launching, bool tiny) const {
+    std::set<int> found;
+    for (const int at : launching.memories()) {
+      if (at < 0 || memories_[at].users.size() > kMostUsers) continue;
+      for (const int user : memories_[at].users) {
+        if (is_ready(user)) found.insert(user);
+      }
+    }
+    std::vector<int> all(found.begin(), found.end());
+    auto other = ready_.begin();
+    for (std::size_t i = 0; tiny && i < kMostUsers && other != ready_.end() && other->first == Urgency::Small; ++i)
+      all.push_back(other++->second);
+    return all;
+  }
+
+  void launch(int number) {
+    Launching launching(std::move(given_[number]), tasks_[number].memories);
+    bool tiny = tasks_[number].bytes <= kTinyBytes && target_.max_threads > 1;
+    commit(number);
+    for (bool grew = true; grew;) {
+      grew = false;
+      for (const int partner : partners(launching, tiny)) {
+        const bool both_tiny = tiny && tasks_[partner].bytes <= kTinyBytes;
+        grew = launching.absorb(given_[partner], tasks_[partner].memories, both_tiny ? Gain::Launch : Gain::Loads, merger_);
+        if (!grew) continue;
+        tiny = both_tiny;
+        commit(partner);
+        break;
+      }
+    }
+    const auto is_dead = [&](int at) { return memories_[at].temporary && memories_[at].remaining == 0; };
+    launching.drop_stores(is_dead);
+    // What fits in the cache gains nothing, and would only make equal kernels differ.
+    launching.write_over([&](int at) { return is_dead(at) && memories_[at].bytes > target_.l2_bytes; },
+                         [&](int at) { return memories_[at].temporary; }, result_.overwrites);
+    result_.steps.push_back(launching.take());
+  }
+
+  struct History {
+    std::optional<int> writer;
+    std::vector<int> readers;
+  };
+
+  std::vector<Step> given_;
+  std::vector<Task> tasks_;
+  const Target& target_;
+  Merger merger_;
+  std::int64_t small_bytes_ = kTinyBytes / 8;
+  std::vector<Memory> memories_;
+  std::vector<History> history_;
+  NodeMap<int> numbers_;
+  std::set<std::pair<Urgency, int>> ready_;
+  Schedule result_;
+};
+
+}  // namespace
+
+Schedule order(Schedule schedule, const Node& outputs, const Target& target) {
+  return Orderer(std::move(schedule), outputs, target).run();
+}
+
+}  // namespace pellucid::schedule

@@ -1,0 +1,119 @@
+#include "schedule/split.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "pellucid/ir/build.h"
+#include "pellucid/symbolic/simplify.h"
+#include "schedule/movement.h"
+#include "symbolic/coordinates.h"
+#include "tile/split.h"
+
+namespace pellucid::schedule {
+namespace {
+
+using namespace ir;
+
+/// A reduction of fewer elements takes less time than a second launch saves.
+constexpr std::int64_t kLongReduction = 1 << 17;
+
+Node reduce(Op op, const Node& x, const Ints& axes) {
+  Nodes shape = x.shape();
+  for (const std::int64_t axis : axes) shape[axis] = index(1);
+  return {Op::Reduce, x.type(), {x, tuple(shape)}, ReduceInfo{op, axes}};
+}
+
+/// What a share of an axis is a multiple of: whole vectors, along the axis that they run along.
+int granule(const Node& x, std::int64_t axis) { return axis + 1 == x.rank() ? 64 : 1; }
+
+/// `shape` with `middle` in place of the axes from `first` to `last`.
+Nodes spliced(Nodes shape, std::int64_t first, std::int64_t last, const Nodes& middle) {
+  shape.insert(shape.erase(shape.begin() + first, shape.begin() + last + 1), middle.begin(), middle.end());
+  return shape;
+}
+
+}  // namespace
+
+Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
+    const auto& [op, axes] = node.as<ReduceInfo>();
+    const Node& x = node[0];
+    const std::int64_t results = std::max<std::int64_t>(typical(product(node.shape())), 1);
+    const std::int64_t length = typical(product(x.shape())) / results;
+    const std::int64_t wanted = std::int64_t{16} * target.processors;
+    // The outermost axis that is long enough, so that each share is one stretch of memory.
+    const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
+    const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
+    // Results that lie side by side in memory are computed a vector at a time.
+    const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target.vector_bytes;
+    const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
+
+    std::int64_t parts =
+        std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
+    if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
+    parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
+
+    const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
+    Nodes shape = x.shape();
+    shape[axis] = share;
+    shape.insert(shape.begin() + axis, index(parts));
+    Ints inner = axes;
+    for (std::int64_t& at : inner) at += at >= axis ? 1 : 0;
+    const Node partial =
+        reduce(op, reshape(pad(x, static_cast<int>(axis), share * parts, identity_of(op, x.dtype())), shape), inner);
+    notes.stored.insert(partial);
+    notes.decisions.push_back({.site = "split",
+                                 .op = fmt::format("{} of {} elements", name_of(op), length),
+                                 .chose = fmt::format("{} partial results", parts),
+                                 .instead_of = "one pass",
+                                 .because = "it has too few results to occupy the processors",
+                                 .required = wanted,
+                                 .available = blocks});
+    return reshape(reduce(op, partial, {axis}), node.shape());
+  }
+
+Node split_product(const Node& node, const Nodes& factors, const std::array<AxisSet, 2>& varying, const Target& target,
+                   Prepared& notes) {
+  const Nodes& shape = node[0].shape();
+  const Ints& axes = node.as<ReduceInfo>().axes;
+  const auto [first, last] = std::ranges::minmax(axes);
+  const Node depth = product({shape.begin() + first, shape.begin() + last + 1});
+  const MatrixRow* row = resolve_matrix(target.matrix, factors[0].dtype(), factors[1].dtype(), node.dtype());
+  if (row == nullptr || !depth.is(Op::Const) || last - first >= std::ssize(axes) || node.rank() == kMaxRank) return node;
+
+  tile::ProductSize size{1, 1, 1, depth.number()};
+  for (int axis = 0; axis < node.rank(); ++axis) {
+    const bool in_a = (varying[0] >> axis & 1) != 0;
+    const bool in_b = (varying[1] >> axis & 1) != 0;
+    (in_a == in_b ? size.stack : in_a ? size.m : size.n) *= std::max<std::int64_t>(typical(node.shape()[axis]), 1);
+  }
+  const std::int64_t share = size.k > 0 ? tile::share_of_sum(size, *row, target) : 0;
+  if (share >= size.k) return node;
+
+  const std::int64_t parts = tile::divide_up(size.k, share);
+  const Nodes shares{index(parts), index(share)};
+  Nodes terms;
+  for (const Node& factor : factors) {
+    Nodes compact = shape;
+    for (int axis = 0; axis < node.rank(); ++axis) {
+      const bool repeats = (varying.at(terms.size()) >> axis & 1) == 0;
+      if (repeats && (axis < first || axis > last)) compact[axis] = simplify(minimum(compact[axis], 1));
+    }
+    const Node line = reshape(crop(factor, compact), spliced(compact, first, last, {depth}));
+    const Node padded = pad(line, static_cast<int>(first), index(parts * share), constant(factor.dtype(), 0));
+    if (padded != line) notes.inlined.insert(padded);
+    const Node term = reshape(padded, spliced(compact, first, last, shares));
+    terms.push_back(cast(expand(term, spliced(shape, first, last, shares)), node.dtype()));
+  }
+  const Node partial = reduce(Op::Add, terms[0] * terms[1], {first + 1});
+  notes.stored.insert(partial);
+  notes.decisions.push_back({.site = "split",
+                             .op = fmt::format("product {} x {} x {}", size.m, size.n, size.k),
+                             .chose = fmt::format("{} partial results", parts),
+                             .instead_of = "one pass",
+                             .because = "its tiles would leave processors idle"});
+  return reshape(reduce(Op::Add, partial, {first}), node.shape());
+}
+
+}  // namespace pellucid::schedule

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <array>
+
+#include "schedule/movement.h"
+#include "schedule/prepare.h"
+
+/// Reductions with too few results to occupy the processors become stored partial results and a reduction of those.
+/// Each function returns its node if that would not pay. Nothing is added in an order that varies.
+namespace pellucid::schedule {
+
+ir::Node split_reduction(const ir::Node& reduce, const Target& target, Prepared& notes);
+
+/// `factors` are those of the product before they are widened, and `varying` the axes along which each differs.
+ir::Node split_product(const ir::Node& reduce, const ir::Nodes& factors, const std::array<AxisSet, 2>& varying,
+                       const Target& target, Prepared& notes);
+
+}  // namespace pellucid::schedule

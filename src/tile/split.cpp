@@ -1,0 +1,118 @@
+#include "tile/split.h"
+
+#include <algorithm>
+
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
+#include "symbolic/coordinates.h"
+#include "tile/view.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+constexpr std::int64_t kMostShares = 64;
+constexpr std::int64_t kLeastShare = 256;
+constexpr std::int64_t kShareUnit = 64;
+
+std::int64_t share_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
+  // The second launch, and the partial sums on their way out and in again.
+  constexpr double kLaunchCycles = 4000;
+  constexpr double kBytesPerCycle = 2000;
+  const auto cost = [&](const ProductSize& part) {
+    return cycles(plans_for_groups(part, row, target).front(), part, target);
+  };
+  std::int64_t best = size.k;
+  double least = 0.95 * cost(size);
+  for (std::int64_t parts = 2; parts <= std::min(kMostShares, size.k / kLeastShare); ++parts) {
+    const std::int64_t share = divide_up(size.k, parts * kShareUnit) * kShareUnit;
+    const std::int64_t stack = size.stack * divide_up(size.k, share);
+    const double overhead = kLaunchCycles + 8.0 * static_cast<double>(stack * size.m * size.n) / kBytesPerCycle;
+    if (overhead > least) break;
+    const double total = overhead + cost({stack, size.m, size.n, share});
+    if (total < least) std::tie(least, best) = std::pair(total, share);
+  }
+  return best;
+}
+
+}  // namespace
+
+ProductSize typical_size(const Contraction& product) {
+  return {typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
+          typical(product.k[0])};
+}
+
+/// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
+double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
+  constexpr double kProductsPerCycle = 2048;
+  constexpr double kElementsPerCycle = 22;
+  const double area = plan.rows * plan.columns;
+  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
+  // Narrow tiles read `a` from shared memory more often for each product.
+  const double step =
+      plan.depth * std::max(area / kProductsPerCycle * (1 + 16.0 / plan.columns), loaded / kElementsPerCycle) +
+      loaded / 16;
+  const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
+  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 600 : 0);
+}
+
+Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
+  const int panel = target.copy_engine.swizzle / size_of(row.operand);
+  Plans plans;
+  for (const int groups : {2, 1}) {
+    for (int columns = row.max_n; columns >= panel; columns -= panel) {
+      for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
+        Plan plan{.form = Form::Resident,
+                  .instruction = row.name,
+                  .rows = groups * row.m,
+                  .columns = columns,
+                  .depth = panel,
+                  .row_threads = groups,
+                  .column_threads = row.threads,
+                  .cluster = cluster,
+                  .band = 16 / cluster};
+        const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
+        plan.stages =
+            static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
+        plans.push_back(plan);
+      }
+    }
+  }
+  return ranked(plans, [&](const Plan& plan) { return cycles(plan, size, target); });
+}
+
+std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const Target& target) {
+  if (target.max_threads == 1) return size.k;
+  if (row.scope == MatrixScope::Group) return share_for_groups(size, row, target);
+  constexpr std::int64_t kTile = 128;
+  constexpr std::int64_t kStep = 32;
+  const std::int64_t tiles = std::max<std::int64_t>(size.stack * divide_up(size.m, kTile) * divide_up(size.n, kTile), 1);
+  std::int64_t parts = std::min({2 * std::int64_t{target.processors} / tiles, kMostShares, size.k / kLeastShare});
+  while (parts > 1 && size.k % (parts * kStep) != 0) --parts;
+  return size.k / std::max<std::int64_t>(parts, 1);
+}
+
+Shares shares_of(const Contraction& product) {
+  const Shares whole{product, index(0), product.k[0]};
+  const auto is_padded = [&](const Node& x) { return x.is(Op::Where) && x[0] == product.a[0] && is_constant(x[2], 0); };
+  if (!is_padded(product.a) || !is_padded(product.b) || !product.a[0].is(Op::Lt)) return whole;
+  const Node& inside = product.a[0];
+  // A step of the copy engine must not reach into the next share.
+  if (inside[0].dtype() != DType::Index || known_divisor(product.k[0]) % kShareUnit != 0) return whole;
+  for (const Node& share : product.batch) {
+    const Node first = simplify(share * product.k[0]);
+    const Node extent = simplify(inside[1] - inside[0] + product.k + first);
+    if (!extent.is(Op::Const)) continue;
+    Shares found{product, first, simplify(minimum(extent - first, product.k[0]))};
+    found.product.k = range(static_cast<int>(product.k.number()), extent);
+    for (Node* operand : {&found.product.a, &found.product.b}) {
+      *operand = simplify(substitute(*operand, {{product.k, found.product.k - first}}));
+      if (depends_on(*operand, share)) return whole;
+    }
+    return found;
+  }
+  return whole;
+}
+
+}  // namespace pellucid::tile

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "tile/contraction.h"
+
+namespace pellucid::tile {
+
+struct ProductSize {
+  std::int64_t stack;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+
+  [[nodiscard]] std::int64_t tiles(const Plan& plan) const {
+    return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster * divide_up(n, plan.columns);
+  }
+};
+
+ProductSize typical_size(const Contraction& product);
+
+/// The cost model of a row of group scope: clock cycles for a plan, and the plans, best first.
+double cycles(const Plan& plan, const ProductSize& size, const Target& target);
+Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target);
+
+/// How much of the summed axis one block should take: all of it, unless that leaves processors idle. A share divides
+/// the axis, except on a row of group scope.
+std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const Target& target);
+
+/// A product in such shares, the last of which was padded with zeros, as the copy engine can take it: `k` runs over the
+/// whole axis, of which each matrix of the stack takes `length` from `first` on.
+struct Shares {
+  Contraction product;
+  Node first;
+  Node length;
+};
+
+/// Any other product takes all of k.
+Shares shares_of(const Contraction& product);
+
+}  // namespace pellucid::tile
