@@ -26,7 +26,7 @@ std::vector<Verdict> verdicts_of(Device& device, const Target& target) {
   for (const std::string& feature : feature_names()) verdicts.push_back(device.feature_verdict(feature));
   for (const MatrixRow& row : target.matrix) {
     verdicts.push_back(device.matrix_verdict(
-        {row.m, row.max_n, row.k, row.operand, row.operand, row.accumulator, row.accumulator, false, row.scope}));
+        {row.m, row.max_n, row.k, row.operand, row.b_operand(), row.accumulator, row.accumulator, false, row.scope}));
   }
   return verdicts;
 }

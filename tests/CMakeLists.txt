@@ -10,7 +10,7 @@ foreach(folder IN LISTS folders)
   target_include_directories(test_${folder} PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_options(test_${folder} PRIVATE -O0)
   target_link_libraries(test_${folder} PRIVATE pellucid::core pellucid_fmt GTest::gtest_main)
-  if(folder MATCHES "^(formats|models)$")
+  if(folder MATCHES "^(emulated|formats|models)$")
     target_link_libraries(test_${folder} PRIVATE pellucid::pellucid)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder})
@@ -20,6 +20,8 @@ find_path(PELLUCID_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda
 if(PELLUCID_CUDA_HEADERS)
   target_include_directories(test_backends SYSTEM PRIVATE ${PELLUCID_CUDA_HEADERS})
 endif()
+
+target_compile_definitions(test_emulated PRIVATE PELLUCID_METAL_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/emulated/include")
 
 # The conformance suite also runs on the example back end.
 target_link_libraries(test_runtime PRIVATE toy_backend)

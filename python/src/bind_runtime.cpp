@@ -52,9 +52,11 @@ void bind_verdicts(nb::module_& core) {
           "__init__",
           [](MatrixConfig* self, int m, int n, int k, DType a, DType b, DType c, DType result, bool saturate,
              const std::string& scope) {
-            if (scope != "group" && scope != "thread") throw ValueError("MatrixConfig: a scope is 'group' or 'thread'");
-            new (self) MatrixConfig{
-                m, n, k, a, b, c, result, saturate, scope == "group" ? MatrixScope::Group : MatrixScope::Thread};
+            if (scope != "group" && scope != "subgroup" && scope != "thread")
+              throw ValueError("MatrixConfig: a scope is 'group', 'subgroup' or 'thread'");
+            const MatrixScope together = scope == "group" ? MatrixScope::Group : MatrixScope::Subgroup;
+            new (self)
+                MatrixConfig{m, n, k, a, b, c, result, saturate, scope == "thread" ? MatrixScope::Thread : together};
           },
           "m"_a, "n"_a, "k"_a, "a"_a, "b"_a, "c"_a, "result"_a, nb::kw_only(), "saturate"_a = false,
           "scope"_a = "group")

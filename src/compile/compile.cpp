@@ -76,8 +76,10 @@ void express_in_given_graph(std::vector<Launch>& launches, const NodeMap<Node>& 
 }  // namespace
 
 Compiled compile(const Node& outputs, const Target& target, const CompileOptions& options) {
+  Target allowed = target;
+  allowed.numerics = options.numerics;
   type_verify(tensor_spec(), outputs);
-  const schedule::Prepared prepared = schedule::prepare(schedule::recognize(outputs), target);
+  const schedule::Prepared prepared = schedule::prepare(schedule::recognize(outputs), allowed);
   note(options, "prepare", tensor_spec(), prepared.outputs);
   const schedule::Schedule schedule = 
       schedule::order(schedule::schedule(prepared, options.donated), prepared.outputs, target);
@@ -89,7 +91,7 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
   for (const schedule::Step& step : schedule.steps) {
     const auto [known, fresh] =
         numbers.try_emplace(tuple({step.kernel, tuple(step.slots)}), static_cast<int>(compiled.kernels.size()));
-    if (fresh) compiled.kernels.push_back(compile_kernel(step, target, options));
+    if (fresh) compiled.kernels.push_back(compile_kernel(step, allowed, options));
     compiled.launches.push_back({.kernel = known->second,
                                  .written = step.written,
                                  .tensors = step.tensors,

@@ -8,11 +8,14 @@ namespace pellucid {
 namespace {
 
 bool matches(const MatrixRow& row, const MatrixConfig& config) {
-  if (row.scope != config.scope || config.saturate || config.m <= 0 || config.n <= 0 || config.k <= 0) return false;
+  // The default scope of a question stands for any threads that multiply together.
+  const bool together = config.scope == MatrixScope::Group && row.scope == MatrixScope::Subgroup;
+  if ((row.scope != config.scope && !together) || config.saturate || config.m <= 0 || config.n <= 0 || config.k <= 0)
+    return false;
   if (config.c != row.accumulator || config.result != row.accumulator) return false;
   // Multiply-adds on a thread's registers come in any shape, and their operands are converted first.
   if (row.scope == MatrixScope::Thread) return resolve_matrix({&row, 1}, config.a, config.b, config.c) != nullptr;
-  return config.a == row.operand && config.b == row.operand && config.m == row.m && config.k == row.k &&
+  return config.a == row.operand && config.b == row.b_operand() && config.m == row.m && config.k == row.k &&
          config.n % row.n == 0 && config.n <= row.max_n;
 }
 

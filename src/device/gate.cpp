@@ -36,6 +36,7 @@ Refusal refuse_limits(const ir::Program& kernel, const Target& target) {
 
   for (const Limit& limit : {Limit{"bytes of shared memory", kernel.local_bytes, target.local_bytes},
                              {"threads in a group", kernel.threads, target.max_threads},
+                             {"buffers", target.max_buffers > 0 ? std::ssize(kernel.buffers) : 0, target.max_buffers},
                              {"blocks in a cluster", kernel.cluster, target.max_cluster},
                              {"axes in a background copy", std::int64_t(view_rank), target.copy_engine.max_rank}}) {
     if (limit.required <= limit.available) continue;
@@ -52,10 +53,11 @@ Refusal refuse_limits(const ir::Program& kernel, const Target& target) {
 Refusal refuse_matrices(const ir::Program& kernel, const Device& device) {
   std::vector<MatrixConfig> seen;
   for (const ir::Node& node : kernel.instructions) {
-    if (!node.is(ir::Op::MmaIssue)) continue;
+    if (!node.is(ir::Op::MmaIssue) && !node.is(ir::Op::FragmentMma)) continue;
     const auto& info = node.as<ir::MmaInfo>();
-    const auto stored = [&](std::size_t source) { return node[source][0].dtype(); };
-    const MatrixConfig config{info.m, info.n, info.k, stored(1), stored(2), stored(0), stored(0)};
+    const auto stored = [&](std::size_t source) { return node[source].dtype(); };
+    const MatrixScope scope = node.is(ir::Op::MmaIssue) ? MatrixScope::Group : MatrixScope::Subgroup;
+    const MatrixConfig config{info.m, info.n, info.k, stored(1), stored(2), stored(0), stored(0), false, scope};
     if (std::ranges::find(seen, config) != seen.end()) continue;
     seen.push_back(config);
     if (Refusal refusal = unless_permitted(device.matrix_verdict(config))) return refusal;

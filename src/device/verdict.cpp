@@ -32,7 +32,7 @@ std::string describe(const MatrixConfig& config) {
   return fmt::format("the {}{}x{}x{} matrix instruction, {} x {} + {} -> {}, for a {}",
                      config.saturate ? "saturating " : "", config.m, config.n, config.k, name_of(config.a),
                      name_of(config.b), name_of(config.c), name_of(config.result),
-                     config.scope == MatrixScope::Thread ? "thread" : "group");
+                     std::array{"thread", "group", "subgroup"}.at(static_cast<std::size_t>(config.scope)));
 }
 
 }  // namespace pellucid

@@ -119,7 +119,7 @@ class Issue {
     const std::vector<Value> b = local_operand(2, info_.n, info_.b_transposed, info_.b_panel);
     std::vector<Value> total(static_cast<std::size_t>(info_.m) * info_.n);
     if (accumulates) for_each_register(0, info_.n, true, [&](RegisterLane& lane, int at) { total[at] = lane.value; });
-    multiply(machine_, info_, machine_.array(step_.sources[0]).node.dtype(), a, b, total);
+    multiply(machine_, info_, step_.node[1].dtype(), step_.node[0].dtype(), a, b, total);
     for_each_register(0, info_.n, false, [&](RegisterLane& lane, int at) {
       lane.value = total[at];
       lane.written = true;
@@ -233,6 +233,33 @@ void bulk_store(Machine& machine, Thread& thread, const Step& step) {
 
 void bulk_wait(Machine&, Thread& thread, const Step& step) {
   if (thread.copies > step.node.number()) thread.clock.advance(thread.copy_agent, thread.copies - step.node.number());
+}
+
+void async_copy(Machine& machine, Thread& thread, const Step& step) {
+  const Declared& local = machine.array(step.sources[0]);
+  const Declared& buffer = machine.array(step.sources[1]);
+  const std::int64_t to = thread.integer(step.sources[0]) * local.lanes;
+  const std::int64_t from = thread.integer(step.sources[1]);
+  const bool reads = thread.integer(step.sources[2]) != 0;
+  const std::int64_t bytes = step.node.number();
+  if (!machine.target.async_copies) machine.fault(Kind::Illegal, thread, step, "the target has no background copies");
+  if ((local.start + to * local.element_bytes) % bytes != 0 || (reads && from * buffer.element_bytes % bytes != 0))
+    machine.fault(Kind::Misaligned, thread, step, fmt::format("both addresses are multiples of {} bytes", bytes));
+  if (thread.async_agent == kNoAgent) thread.async_agent = machine.agents++;
+  Access access = machine.access(thread, step);
+  access.stamp.agent = thread.async_agent;
+  access.stamp.time = thread.async_groups + 1;
+  for (int i = 0; i < bytes / buffer.element_bytes; ++i) {
+    const Value value = reads ? machine.read(thread, access, buffer, *thread.block, from + i) : Value{};
+    machine.write(thread, access, local, *thread.block, to + i, value);
+  }
+}
+
+void async_commit(Machine&, Thread& thread, const Step&) { ++thread.async_groups; }
+
+void async_wait(Machine&, Thread& thread, const Step& step) {
+  if (thread.async_agent != kNoAgent && thread.async_groups > step.node.number())
+    thread.clock.advance(thread.async_agent, thread.async_groups - step.node.number());
 }
 
 void mma_fence(Machine& machine, Thread& thread, const Step& step) {

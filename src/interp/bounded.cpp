@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 namespace pellucid::interp {
@@ -230,6 +231,15 @@ Value compute_tracked(const Operation& operation, std::span<const Value> sources
 Value rounded(DType dtype, const Value& value) {
   const double nearest = round_to(dtype, value.real());
   return {Scalar::of(nearest), value.radius + distance(nearest, value.real())};
+}
+
+Value as_tf32(const Value& value) {
+  if (!std::isfinite(value.real())) return value;
+  const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value.real()));
+  const double kept = std::bit_cast<float>((bits + 0x1000) & ~0x1fffU);
+  if (value.radius == 0 && kept == value.real()) return value;
+  const double step = 0x1p-10 * (std::fabs(kept) + value.radius + format_of(DType::Float32).least_normal);
+  return {Scalar::of(kept), value.radius + step};
 }
 
 void Sum::add(double term, double term_radius) {

@@ -42,6 +42,10 @@ Value compute_tracked(const Operation& operation, std::span<const Value> sources
 /// Rounds a float64 value to `dtype`, and widens its radius by as much as that moves it.
 Value rounded(DType dtype, const Value& value);
 
+/// Rounds a float32 to 10 bits of fraction, with ties away from zero, and widens its radius by as much as that may move
+/// it.
+Value as_tf32(const Value& value);
+
 /// A sum of floats whose order is open.
 struct Sum {
   double total = 0;

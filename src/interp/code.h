@@ -36,7 +36,7 @@ struct Step {
   int instruction = -1;  ///< Its position in a program.
 };
 
-/// A Param, Local, Register or Tile.
+/// A Param, Local, Register, Fragment or Tile.
 struct Declared {
   ir::Node node;
   ir::Op op = ir::Op::Param;

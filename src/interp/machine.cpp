@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "pellucid/ir/text.h"
+#include "pellucid/target/tables.h"
 
 namespace pellucid::interp {
 namespace {
@@ -125,12 +126,19 @@ void Machine::for_each_in_box(const BoundView& view, const Thread& thread, std::
 }
 
 bool has_fixed_order(const Target& target, const ir::MmaInfo& info) {
-  const auto row = std::ranges::find(target.matrix, info.instruction, &MatrixRow::name);
+  const auto row = std::ranges::find_if(target.matrix, [&](const MatrixRow& each) {
+    return each.name == info.instruction && is_float(each.accumulator);
+  });
   return row != target.matrix.end() && row->fixed_order;
 }
 
-void multiply(const Machine& machine, const ir::MmaInfo& info, DType dtype, std::span<const Value> a,
-              std::span<const Value> b, std::span<Value> accumulator) {
+void multiply(const Machine& machine, const ir::MmaInfo& info, DType operand, DType dtype, std::vector<Value> a,
+              std::vector<Value> b, std::span<Value> accumulator) {
+  if (const MatrixRow* row = find_row(machine.target, info.instruction, operand, operand, dtype);
+      row != nullptr && row->tf32) {
+    std::ranges::transform(a, a.begin(), as_tf32);
+    std::ranges::transform(b, b.begin(), as_tf32);
+  }
   const bool in_order = !is_float(dtype) || has_fixed_order(machine.target, info);
   const Operation fma{Op::Fma, dtype, dtype};
   const int depth = info.k;

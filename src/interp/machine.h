@@ -47,6 +47,8 @@ struct Thread {
   int fence_agent = kNoAgent;  ///< Its time in a clock is this thread's time at a ProxyFence that is past.
   int copy_agent = kNoAgent;   ///< Runs this thread's BulkStores.
   std::uint32_t copies = 0;
+  int async_agent = kNoAgent;  ///< Runs its AsyncCopies. Their time is the number of their group, from 1.
+  std::uint32_t async_groups = 0;
   std::uint32_t groups_committed = 0;
   std::uint32_t groups_finished = 0;
 
@@ -89,6 +91,8 @@ struct Block {
   std::map<std::int64_t, Signal> signals;  ///< By their first byte.
   std::array<Meeting, 16> teams;           ///< The first is the whole block's.
   std::vector<Meeting> subgroups;
+  /// By a subgroup's first thread and an entry of `Code::arrays`, the elements of a Fragment, row by row.
+  std::map<std::pair<int, int>, std::vector<Value>> fragments;
   std::vector<Meeting> matrix_groups;
   int first_matrix_agent = 0;
   /// By agent, the last access to this block's memory that one of its threads must await before the block ends.
@@ -151,9 +155,10 @@ struct Machine {
   [[nodiscard]] std::string describe(const Stamp& stamp) const;
 };
 
-/// accumulator [m, n] += a [m, k] times the transpose of b [n, k], all row-major.
-void multiply(const Machine& machine, const ir::MmaInfo& info, DType dtype, std::span<const Value> a,
-              std::span<const Value> b, std::span<Value> accumulator);
+/// accumulator [m, n] += a [m, k] times the transpose of b [n, k], all row-major. The operands were stored as
+/// `operand`.
+void multiply(const Machine& machine, const ir::MmaInfo& info, DType operand, DType dtype, std::vector<Value> a,
+              std::vector<Value> b, std::span<Value> accumulator);
 
 /// Whether the target defines the order in which that instruction adds.
 bool has_fixed_order(const Target& target, const ir::MmaInfo& info);

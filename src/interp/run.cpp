@@ -62,6 +62,7 @@ Handler tile_handler(Op op) {
     case Op::CopyIn: return copy_in;
     case Op::CopyOut: return copy_out;
     case Op::Mma: return multiply_tiles;
+    case Op::Unpack: return unpack_tile;
     default: return expression_handler(op);
   }
 }
@@ -69,6 +70,7 @@ Handler tile_handler(Op op) {
 Handler program_handler(Op op) {
   switch (op) {
     case Op::Local:
+    case Op::Fragment:
     case Op::View:
     case Op::EndIf:
     case Op::SetRegisters: return do_nothing;
@@ -92,6 +94,14 @@ Handler program_handler(Op op) {
     case Op::BulkLoad: return bulk_load;
     case Op::BulkStore: return bulk_store;
     case Op::BulkWait: return bulk_wait;
+    case Op::FragmentFill:
+    case Op::FragmentLoad:
+    case Op::FragmentStore:
+    case Op::FragmentMma:
+    case Op::LoadMatrices: return fragment_instruction;
+    case Op::AsyncCopy: return async_copy;
+    case Op::AsyncCommit: return async_commit;
+    case Op::AsyncWait: return async_wait;
     case Op::MmaFence: return mma_fence;
     case Op::MmaIssue: return mma_issue;
     case Op::MmaCommit: return mma_commit;

@@ -219,8 +219,10 @@ void add_products(const Task& task, const Storage& a, const Storage& b, const Ro
   Sum* sum = sums + row.start[0];
   const std::int64_t sum_step = row.step[0];
   if (task.options.mode == Mode::Bounded) {
+    const bool rough = task.options.numerics.tf32 && dtype == DType::Float32;
+    const auto factor = [&](Value x) { return rough ? Value{x.scalar, as_tf32(x).radius} : x; };
     for (std::int64_t i = 0; i < row.length; ++i, sum += sum_step) {
-      sum->add_product(a.get(row.at(1, i)), b.get(row.at(2, i)));
+      sum->add_product(factor(a.get(row.at(1, i))), factor(b.get(row.at(2, i))));
     }
   } else if (dtype == DType::Float32) {
     const std::byte* x = a.bytes + 4 * row.start[1];
@@ -235,6 +237,14 @@ void add_products(const Task& task, const Storage& a, const Storage& b, const Ro
       sum->total += round_to(dtype, a.get(row.at(1, i)).real() * b.get(row.at(2, i)).real());
     }
   }
+}
+
+/// The narrowest type that a matrix unit may sum the products in.
+DType roughest_sum(const Task& task) {
+  const Numerics& policy = task.options.numerics;
+  if (task.options.mode != Mode::Bounded || task.node.dtype() != DType::Float32) return task.node.dtype();
+  if (policy.bf16_accumulate == Accumulate::Narrow) return DType::BFloat16;
+  return policy.fp16_accumulate == Accumulate::Narrow ? DType::Float16 : DType::Float32;
 }
 
 Strided reduce(const Task& task) {
@@ -252,7 +262,7 @@ Strided reduce(const Task& task) {
     for_each_row({&target, &a, &b}, task.options.threads,
                  [&](const Row& row) { add_products(task, *a.storage, *b.storage, row, sums.data()); });
     const std::int64_t terms = outputs == 0 ? 0 : element_count(shape) / outputs;
-    for (std::int64_t i = 0; i < outputs; ++i) result.storage->set(i, sums[i].result(dtype, terms));
+    for (std::int64_t i = 0; i < outputs; ++i) result.storage->set(i, sums[i].result(roughest_sum(task), terms));
     return result;
   }
 

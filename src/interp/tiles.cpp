@@ -74,6 +74,14 @@ void fold_tile(Machine& machine, Thread& thread, const Step& step) {
   }
 }
 
+void unpack_tile(Machine& machine, Thread& thread, const Step& step) {
+  const TileAccess result(machine, thread, step, 0);
+  const TileAccess source(machine, thread, step, 1);
+  for (int row = 0; row < source.rows(); ++row) {
+    for (int column = 0; column < source.columns(); ++column) result.write(row, column, source.read(row, column));
+  }
+}
+
 void copy_in(Machine& machine, Thread& thread, const Step& step) {
   const TileAccess tile(machine, thread, step, 0);
   const BoundView& view = machine.code.views[step.sources[1].array];
@@ -116,7 +124,8 @@ void multiply_tiles(Machine& machine, Thread& thread, const Step& step) {
   const DType dtype = result.dtype();
   std::vector<Value> total(static_cast<std::size_t>(info.m) * info.n);
   if (thread.integer(step.sources[3]) != 0) total = result.read_all(dtype, false);
-  multiply(machine, info, dtype, a.read_all(dtype, info.a_transposed), b.read_all(dtype, info.b_transposed), total);
+  multiply(machine, info, a.dtype(), dtype, a.read_all(dtype, info.a_transposed), b.read_all(dtype, info.b_transposed),
+           total);
   for (int i = 0; i < info.m * info.n; ++i) result.write(i / info.n, i % info.n, total[i]);
 }
 

@@ -53,6 +53,7 @@ class Emitter {
       case Op::Symbol:
       case Op::Param:
       case Op::Local:
+      case Op::Fragment:
       case Op::Tile:
       case Op::View: return fixed(node);
       case Op::Index: return {.slot = sources.at(1).slot, .array = sources[0].array};
@@ -62,6 +63,7 @@ class Emitter {
         if (node[0].is(Op::Index)) return sources[0];
         break;
       case Op::Store: mark_stored(sources.at(0).array); break;
+      case Op::FragmentStore: mark_stored(sources.at(0).array); break;
       case Op::CheckIndex: mark_stored(sources.at(3).array); break;
       case Op::CopyOut:
       case Op::BulkStore: mark_stored(code.views.at(sources.at(1).array).array); break;
@@ -158,6 +160,8 @@ class Emitter {
     } else if (node.is(Op::Tile)) {
       array.size = std::int64_t{node.as<ir::TileInfo>().rows} * node.as<ir::TileInfo>().columns;
       array.start = code.tiles++;
+    } else if (node.is(Op::Fragment)) {
+      array.size = std::int64_t{node.as<ir::FragmentInfo>().rows} * node.as<ir::FragmentInfo>().columns;
     } else {
       array.size *= node.as<ir::StorageInfo>().size;
       array.start = node.is(Op::Local) ? node.as<ir::StorageInfo>().offset : code.register_lanes;

@@ -19,7 +19,7 @@ constexpr Memory kSharedMemory = 1;
 
 bool is_declaration(const Node& node) {
   return node.is(Op::Param) || node.is(Op::Symbol) || node.is(Op::View) || node.is(Op::Local) ||
-         node.is(Op::Register) || node.is(Op::Launch);
+         node.is(Op::Register) || node.is(Op::Fragment) || node.is(Op::Launch);
 }
 
 class Linearizer {
@@ -27,6 +27,7 @@ class Linearizer {
   explicit Linearizer(const Node& body) {
     for (const Node& node : toposort(body, [](const Node& node) { return !is_described_by_host(node); })) {
       if (node.is(Op::Store)) written_.insert(node[0][0]);
+      if (node.is(Op::FragmentStore)) written_.insert(node[0][0]);
       if (is_declaration(node)) list(node, 0);
     }
     run(body);
@@ -48,7 +49,11 @@ class Linearizer {
   [[nodiscard]] Memory changed_by(const Node& statement) const {
     switch (statement.op()) {
       case Op::Store:
+      case Op::FragmentStore:
+      case Op::LoadMatrices:
       case Op::MmaIssue: return memory_of(statement[0][0]);
+      case Op::FragmentMma: return statement[0].is(Op::Fragment) ? 0 : memory_of(statement[0][0]);
+      case Op::AsyncWait:
       case Op::Barrier:
       case Op::SignalWait:
       case Op::TeamSync: return kSharedMemory;

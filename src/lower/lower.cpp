@@ -1,5 +1,7 @@
 #include "lower/lower.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "lower/linearize.h"
 #include "lower/math.h"
@@ -18,6 +20,7 @@ Program lower(const Node& grid, const Nodes& buffers, const Target& target, cons
     return result;
   };
   RuleSet math = half_route_rules() + (target.math_library ? approximation_rules() : polynomial_rules());
+  if (std::ranges::count(target.missing_types, DType::Float64) != 0) math = single_route_rules() + math;
   if (!target.half_conversions) math = math + half_conversion_rules();
 
   Storage storage(target);

@@ -91,6 +91,18 @@ Node round_to_odd(const Node& wide) {
                nearest);
 }
 
+/// The same for an integer, without float64: on ever coarser grids, each of which leaves ten bits or more.
+Node integer_to_odd(Node x) {
+  const DType dtype = x.dtype() == DType::Index ? DType::Int64 : x.dtype();
+  x = cast(x, dtype);
+  for (int dropped = 12; dropped + 10 < 8 * size_of(dtype); dropped += 14) {
+    const std::int64_t unit = std::int64_t{1} << dropped;
+    const Node large = is_signed(dtype) ? le(unit << 10, x) | lt(x, -(unit << 10)) : le(unit << 10, x);
+    x = where(large & logical_not(eq(x & (unit - 1), 0)), (x & -unit) | unit, x);
+  }
+  return cast(x, DType::Float32);
+}
+
 Node half_word(const Node& half) { return cast(bitcast(half, DType::UInt16), DType::UInt32); }
 
 Node widen_float16(const Node& half) {
@@ -135,6 +147,16 @@ const RuleSet& half_route_rules() {
        Fidelity::Exact, as(Float32)},
       {"half-from-long-integer", cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}),
        Fidelity::Rounding, as(Float64)},
+  });
+  return rules;
+}
+
+const RuleSet& single_route_rules() {
+  using enum DType;
+  static const RuleSet rules({
+      {"half-from-long-integer-in-float32",
+       cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}), Fidelity::Rounding,
+       [](const Match& m) { return cast(integer_to_odd(m.root()[0]), m.root().dtype()); }},
   });
   return rules;
 }

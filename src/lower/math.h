@@ -7,6 +7,9 @@ namespace pellucid::lower {
 /// Reaches the 16-bit floats through float32 alone, which is all that hardware converts.
 const ir::RuleSet& half_route_rules();
 
+/// Rules that come before those on a target without float64.
+const ir::RuleSet& single_route_rules();
+
 /// Converts between float32 and the 16-bit floats with integer arithmetic.
 const ir::RuleSet& half_conversion_rules();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
 
 namespace pellucid::lower {
@@ -185,11 +186,7 @@ Node pipeline(const Node& grid, Storage& storage, const Target& target) {
     const auto row = std::ranges::find(target.matrix, MatrixScope::Group, &MatrixRow::scope);
     return Roles(grid, storage, row->threads).split(grid);
   }
-  return transform(grid, [](const Node& node, Nodes sources) {
-    if (node.is(Op::Produce) || node.is(Op::Turn)) return sources.back();
-    if (node.is(Op::Consume) || node.is(Op::Release)) return statement(Op::Barrier, {}, Scope::Block);
-    return node.with_sources(std::move(sources));
-  });
+  return run_ahead(grid, target);
 }
 
 }  // namespace pellucid::lower

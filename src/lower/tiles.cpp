@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "lower/fragments.h"
+#include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
 #include "tile/builder.h"
 
@@ -30,11 +32,18 @@ Node across_lanes(Op op, Node value) {
 
 class TileLowering {
  public:
-  explicit TileLowering(const Context& context) : context_(context), storage_(context.storage) {}
+  TileLowering(const Node& body, const Context& context)
+      : context_(context), storage_(context.storage), fragments_(body, context) {}
 
   Node lower(const Node& node, bool repeated) {
+    // Background copies are issued among the products that follow them, so that the matrix unit does not idle
+    // meanwhile.
+    if (fragments_.takes(node))
+      return fragments_.lower(node, branches_ == fetch_branches_ ? std::exchange(fetch_.copies, {}) : Nodes());
     Nodes sources = node.sources();
     switch (node.op()) {
+      case Op::Produce: return start_fetch(node);
+      case Op::Release: return end_fetch();
       case Op::Map: return lower_map(node, context_);
       case Op::Fold: return fold(node, repeated);
       case Op::CopyIn: return copy_in(node);
@@ -47,9 +56,11 @@ class TileLowering {
       case Op::Block:
       case Op::For:
       case Op::If:
+        branches_ += node.is(Op::Block) ? 0 : 1;
         for (Node& source : sources) {
           if (source.dtype() == DType::Void) source = lower(source, repeated || node.is(Op::For));
         }
+        branches_ -= node.is(Op::Block) ? 0 : 1;
         break;
       default: break;
     }
@@ -64,6 +75,21 @@ class TileLowering {
   }
 
  private:
+  Node start_fetch(const Node& produce) {
+    fetch_ = split_fetch(context_.simplify(lower(produce[1], true)), storage_, context_.target);
+    fetch_branches_ = branches_;
+    const Node loads = statement(Op::Group, fetch_.start);
+    // A fetch that the very next step needs has no time to lose.
+    return produce[0].as<RingInfo>().depth > 2 ? loads : block_of({block_of(std::exchange(fetch_.copies, {})), loads});
+  }
+
+  Node end_fetch() {
+    Nodes steps = std::exchange(fetch_.copies, {});
+    if (context_.target.async_copies) steps.push_back(statement(Op::AsyncCommit));
+    steps.push_back(statement(Op::Group, fetch_.end));
+    return block_of(steps);
+  }
+
   /// Reduces within each thread, then by exchanges within each subgroup, then through shared memory.
   Node fold(const Node& node, bool repeated) {
     const Op op = node.as<ReduceInfo>().op;
@@ -215,6 +241,10 @@ class TileLowering {
 
   const Context& context_;
   Storage& storage_;
+  Fragments fragments_;
+  Fetch fetch_;       ///< What is left of the fetch in progress.
+  int branches_ = 0;  ///< The loops and branches around the statement, and around that fetch.
+  int fetch_branches_ = 0;
   Node copies_;  ///< The address of the count of copies out.
   Node staging_;
 };
@@ -222,7 +252,7 @@ class TileLowering {
 }  // namespace
 
 Node lower_tiles(const Node& body, const Context& context) {
-  TileLowering lowering(context);
+  TileLowering lowering(body, context);
   return lowering.enclose(lowering.lower(body, false));
 }
 

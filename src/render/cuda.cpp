@@ -2,7 +2,7 @@
 
 #include "base/fail.h"
 #include "pellucid/ir/build.h"
-#include "render/printer.h"
+#include "render/cuda_fragments.h"
 #include "render/render.h"
 
 namespace pellucid::render {
@@ -21,9 +21,9 @@ int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
 std::string_view ptx_type(DType dtype) { return dtype == DType::Float16 ? "f16" : "bf16"; }
 
 /// CUDA C with inline PTX. Arithmetic is scalar, and a vector is the raw words that one load or store moves.
-class CudaPrinter final : public Printer {
+class CudaPrinter final : public CudaFragmentPrinter {
  public:
-  using Printer::Printer;
+  using CudaFragmentPrinter::CudaFragmentPrinter;
 
   std::string source() {
     require("basics", std::string(kBasics));
@@ -327,7 +327,7 @@ class CudaPrinter final : public Printer {
         effect(fmt::format("wgmma.wait_group.sync.aligned {};", node.number()));
         pin(node.sources());
         break;
-      default: return false;
+      default: return print_fragments(node);
     }
     return true;
   }

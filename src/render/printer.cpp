@@ -13,10 +13,12 @@ namespace {
 using namespace ir;
 
 constexpr std::string_view kTypes =
-    R"(typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
-typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
-typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
+    R"(typedef signed char i8; typedef short i16; typedef int i32;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
+typedef u16 f16; typedef u16 bf16; typedef float f32;
 )";
+constexpr std::string_view kWideTypes = "typedef long long i64; typedef unsigned long long u64; typedef double f64;\n";
+constexpr std::string_view kLongTypes = "typedef long i64; typedef unsigned long u64;\n";
 
 constexpr std::array kScalarTypes{"pred", "i8",  "i16", "i32",  "i64", "u8",  "u16",
                                   "u32",  "u64", "f16", "bf16", "f32", "f64", "i64"};
@@ -37,11 +39,14 @@ std::string Printer::body() {
   return std::move(text_);
 }
 
-std::string Printer::prelude() const { return std::string(kTypes) + helpers_; }
+std::string Printer::prelude() const {
+  return fmt::format("{}{}{}", kTypes, has_long_long() ? kWideTypes : kLongTypes, helpers_);
+}
 
 bool Printer::is_written(const Node& buffer) const {
-  return std::ranges::any_of(program_.instructions,
-                             [&](const Node& node) { return node.is(Op::Store) && node[0][0] == buffer; });
+  return std::ranges::any_of(program_.instructions, [&](const Node& node) {
+    return (node.is(Op::Store) || node.is(Op::FragmentStore)) && node[0][0] == buffer;
+  });
 }
 
 std::string Printer::type_name(Type type) {
@@ -77,7 +82,8 @@ void Printer::close_scope() {
 
 std::string Printer::lvalue(const Node& address, Type type, std::string_view suffix) {
   if (type == address.type()) return fmt::format("{}[{}]", name(address[0]), name(address));
-  return fmt::format("*({}{}*)({} + {})", type_name(type), suffix, name(address[0]), name(address));
+  return fmt::format("*({}{}{}*)({} + {})", address_space(address[0]), type_name(type), suffix, name(address[0]),
+                     name(address));
 }
 
 void Printer::print(const Node& node) {
@@ -90,7 +96,8 @@ void Printer::print(const Node& node) {
       break;
     case Op::Local:
       alias(node, fmt::format("l{}", node.as<StorageInfo>().id));
-      line("{0}* const {1} = ({0}*)(local + {2});", type_name(node.type()), name(node), node.as<StorageInfo>().offset);
+      line("{0}{1}* const {2} = ({0}{1}*)(local + {3});", address_space(node), type_name(node.type()), name(node),
+           node.as<StorageInfo>().offset);
       break;
     case Op::Register:
       alias(node, fmt::format("r{}", node.as<StorageInfo>().id));
@@ -141,9 +148,10 @@ std::string Printer::literal(const Node& constant) {
   }
   const std::int64_t value = constant.number();
   if (dtype == DType::Int32 && value >= 0) return std::to_string(value);
+  const std::string_view suffix = has_long_long() ? "ll" : "l";
   if (is_unsigned(dtype) || value == INT64_MIN)
-    return fmt::format("(({}){}ull)", type, static_cast<std::uint64_t>(value));
-  return size_of(dtype) == 8 && value >= 0 ? fmt::format("{}ll", value) : fmt::format("(({}){})", type, value);
+    return fmt::format("(({}){}u{})", type, static_cast<std::uint64_t>(value), suffix);
+  return size_of(dtype) == 8 && value >= 0 ? fmt::format("{}{}", value, suffix) : fmt::format("(({}){})", type, value);
 }
 
 bool Printer::may_wrap(const Node& node) {

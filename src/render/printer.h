@@ -34,6 +34,11 @@ class Printer {
   /// The expression for the 8 bytes that hold scalar argument `number`.
   virtual std::string scalar_argument(std::size_t number, const Node& symbol) = 0;
 
+  /// Otherwise `long` has 64 bits, and there is no double.
+  [[nodiscard]] virtual bool has_long_long() const { return true; }
+  /// What the type of a pointer into that Param, Local or Register starts with.
+  [[nodiscard]] virtual std::string_view address_space(const Node& /*buffer*/) const { return ""; }
+
   /// Prints the instructions, and returns them.
   std::string body();
   /// The types and helpers that the body has asked for.

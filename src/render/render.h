@@ -12,5 +12,7 @@ std::string render(const ir::Program& program, const Target& target);
 
 std::string render_c(const ir::Program& program);
 std::string render_cuda(const ir::Program& program);
+/// Throws ValueError for what Metal lacks, such as float64.
+std::string render_metal(const ir::Program& program);
 
 }  // namespace pellucid::render

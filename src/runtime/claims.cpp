@@ -15,7 +15,8 @@ std::optional<bool> uses_row(const ir::Program& program, std::string_view name) 
       if (row.name != name) continue;
       return std::ranges::any_of(program.instructions, [&](const ir::Node& node) {
         if (row.scope == MatrixScope::Thread) return node.is(ir::Op::Fma);
-        return node.is(ir::Op::MmaIssue) && node.as<ir::MmaInfo>().instruction == name;
+        return (node.is(ir::Op::MmaIssue) || node.is(ir::Op::FragmentMma)) &&
+               node.as<ir::MmaInfo>().instruction == name;
       });
     }
   }

@@ -11,6 +11,7 @@
 #include "pellucid/base/threads.h"
 #include "pellucid/interp/interp.h"
 #include "pellucid/ir/build.h"
+#include "pellucid/target/tables.h"
 #include "runtime/executables.h"
 
 namespace pellucid {
@@ -88,6 +89,22 @@ bool sums_floats(const CompiledKernel& kernel) {
   });
 }
 
+/// What the kernels have really taken of the numerics policy.
+Numerics liberties_of(const Compiled& compiled, const Target& target) {
+  Numerics taken;
+  for (const CompiledKernel& kernel : compiled.kernels) {
+    if (!kernel.tile) continue;
+    for (const Node& product : find_all(kernel.tile, Op::Mma)) {
+      const MatrixRow* row = find_row(target, product.as<MmaInfo>().instruction, product[1].dtype(), product[2].dtype(),
+                                      product[0].dtype());
+      taken.tf32 = taken.tf32 || (row != nullptr && row->tf32);
+      if (product[0].dtype() == DType::Float16) taken.fp16_accumulate = Accumulate::Narrow;
+      if (product[0].dtype() == DType::BFloat16) taken.bf16_accumulate = Accumulate::Narrow;
+    }
+  }
+  return taken;
+}
+
 /// The largest extents of the kernel's tiles.
 Ints tile_sizes(const CompiledKernel& kernel) {
   std::set<std::int64_t, std::greater<>> sizes;
@@ -124,7 +141,8 @@ double share_of(double error, double bound) { return error == 0 || std::isinf(bo
 
 }  // namespace
 
-Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options) : call_(call), options_(options) {
+Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options)
+    : call_(call), options_(options), liberties_(liberties_of(call.compiled, call.device.target())) {
   const std::vector<Launch>& launches = call.compiled.launches;
   NodeMap<std::size_t> last_write;
   for (std::size_t i = 0; i < launches.size(); ++i) {
@@ -187,7 +205,8 @@ void Oracle::compare(const Claim& claim, const Values& values, const Buffer& act
   const interp::Sample sample = interp::sample_of(claim.tensor, call_.bindings, tile_sizes(kernel), options_.budget);
   const AdmittedGraph graph = admit(tuple({sample.tensor}), device("INTERP"));
   const interp::Array expected =
-      interp::run_tensor(graph.outputs(), memory, call_.bindings, {interp::Mode::Bounded, thread_count()}).front();
+      interp::run_tensor(graph.outputs(), memory, call_.bindings, {interp::Mode::Bounded, thread_count(), liberties_})
+          .front();
 
   const OnHost got(actual);
   const DType dtype = claim.tensor.dtype();

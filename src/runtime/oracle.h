@@ -39,6 +39,7 @@ class Oracle {
 
   const WatchedCall& call_;
   VerifyOptions options_;
+  Numerics liberties_;
   std::vector<std::vector<Claim>> claims_;  ///< For each launch.
   ir::NodeMap<std::size_t> last_use_;
   Values kept_;                                    ///< Copies of the results that later claims need.

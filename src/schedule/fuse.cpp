@@ -62,7 +62,8 @@ class Fuser {
       : donated_(donated),
         outputs_(graph.outputs.sources().begin(), graph.outputs.sources().end()),
         stored_(graph.stored),
-        inlined_(graph.inlined) {
+        inlined_(graph.inlined),
+        max_buffers_(graph.max_buffers) {
     const Nodes live = live_tensors(graph.outputs);
     stored_.insert(outputs_.begin(), outputs_.end());
     for (const Node& node : live) {
@@ -112,6 +113,11 @@ class Fuser {
     });
   }
 
+  /// Whether a kernel can take that many more buffers, and still an error word and a workspace.
+  [[nodiscard]] bool has_room(const Cluster& cluster, std::size_t more) const {
+    return max_buffers_ == 0 || loaded_.at(&cluster).size() + cluster.outputs.size() + more + 2 <= max_buffers_;
+  }
+
   [[nodiscard]] Refusal refuse_anchor(const Node& anchor, const Use& use) const {
     if (!upstream_.at(anchor).tiled)
       return columns_for(anchor, use) ? "" : "its reduction does not run along the rows of the kernel that uses it";
@@ -124,6 +130,9 @@ class Fuser {
     if (is_write(node) || node.is(Op::Scan) || node.is(Op::Sort)) return "it is computed in order, in memory";
     const auto full = [](const Use* use) { return use->cluster->size >= kMaxKernelSize; };
     if (std::ranges::any_of(uses, full)) return "the kernel that uses it is large already";
+    const auto crowded = [&](const Use* use) { return !has_room(*use->cluster, operands_of(node).size() - 1); };
+    if (operands_of(node).size() > 1 && std::ranges::any_of(uses, crowded))
+      return "the kernel that uses it would take more buffers than the target allows";
     const Upstream& facts = upstream_.at(node);
     if (facts.cheap) return "";
     if (uses.size() > 1 && facts.light && std::ranges::none_of(uses, &Use::repeats)) return "";
@@ -143,6 +152,7 @@ class Fuser {
     const Cluster& cluster = *first->cluster;
     if (std::ranges::count(uses, &cluster, &Use::cluster) > 1 || first->spine == nullptr) return nullptr;
     if (!writers.empty() && writers.back()->order >= cluster.order) return nullptr;
+    if (!has_room(cluster, operands_of(node).size())) return nullptr;
     return cluster.anchor == Anchor::Ordered || cluster.size >= kMaxKernelSize ? nullptr : first;
   }
 
@@ -181,6 +191,7 @@ class Fuser {
       user.operands.push_back(&fusion_.uses.emplace_back(Use{tensor, user.cluster}));
       return;
     }
+    loaded_[user.cluster].insert(tensor);
     std::vector<Use*>& uses = uses_[tensor];
     const auto same = std::ranges::find_if(uses, [&](const Use* use) {
       return use->cluster == user.cluster && use->coordinates == coordinates && use->gate == gate;
@@ -198,6 +209,7 @@ class Fuser {
     const Node& node = use.tensor;
     const Nodes& at = use.coordinates;
     use.computed = true;
+    loaded_[use.cluster].erase(node);
     use.cluster->uses.push_back(&use);
     if (!is_free(node)) use.cluster->size += node.is(Op::Concat) ? static_cast<int>(node.size()) : 1;
     if (is_view(node)) {
@@ -308,6 +320,8 @@ class Fuser {
   NodeSet outputs_;
   NodeSet stored_;
   const NodeSet& inlined_;
+  std::size_t max_buffers_;
+  std::unordered_map<const Cluster*, NodeSet> loaded_;  ///< What each needs and, so far, does not compute.
   NodeMap<Upstream> upstream_;
   NodeMap<std::vector<Use*>> uses_;
   NodeMap<std::vector<Cluster*>> writers_;  ///< The updates of a tensor, the last to run first.

@@ -47,6 +47,7 @@ class Preparer {
       note_axes(rewritten);
       return rewritten;
     });
+    result_.max_buffers = target_.max_buffers;
     return std::move(result_);
   }
 
@@ -130,7 +131,7 @@ class Preparer {
     Nodes views;
     Node base = factor;
     for (; is_view(base); base = Node(base[0])) views.push_back(base);
-    if (!base.is(Op::Cast) || !is_half(base[0].dtype())) return {};
+    if (!base.is(Op::Cast) || size_of(base[0].dtype()) >= size_of(base.dtype())) return {};
     Node result = base[0];
     for (auto view = views.rbegin(); view != views.rend(); ++view) {
       Nodes sources = view->sources();
@@ -232,7 +233,8 @@ class Preparer {
       result_.decisions.push_back(*refusal);
       return call[0];
     }
-    if (tile::streaming_row(shape, target_) == nullptr) return call;
+    const bool by_engine = tile::streaming_row(shape, target_) != nullptr;
+    if (!by_engine && !tile::subgroup_streaming_row(shape, target_)) return call;
     Nodes sources = call.sources();
     for (Node& operand : std::span(sources).subspan(1)) {
       // The operands of its products are those of the narrow type.
@@ -241,7 +243,7 @@ class Preparer {
       const auto [base, value] = trace(operand, ranges);
       const auto view = tile::find_view(value, {ranges.begin(), ranges.end() - 2}, ranges[rank - 2], ranges.back(),
                                         target_.copy_engine);
-      if (view && !view->transposed) {
+      if (!by_engine || (view && !view->transposed)) {
         result_.stored.insert(base);
       } else {
         operand = copy_aligned(operand, {rank - 1}, "attention", rank - 2);

@@ -12,6 +12,7 @@ struct Prepared {
   ir::NodeSet inlined;           ///< Tensors that a family needs to find in its own expressions.
   ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one of the same value in the given graph.
   std::vector<Decision> decisions;
+  int max_buffers = 0;  ///< As in the Target.
 };
 
 /// Rewrites a tensor graph into one that the target's families can take: calls become their definitions unless they

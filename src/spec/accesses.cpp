@@ -17,6 +17,7 @@ constexpr int kCornersToTry = 64;
 struct Span {
   std::size_t source = 0;
   std::int64_t length = 1;  ///< In lanes.
+  bool exact = true;        ///< Otherwise the length is only a bound.
 };
 
 std::vector<Span> spans_of(const Node& node) {
@@ -43,13 +44,35 @@ std::vector<Span> spans_of(const Node& node) {
               {1, held ? info.k / 2 : operand(info.m, info.a_transposed, info.a_panel)},
               {2, operand(info.n, info.b_transposed, info.b_panel)}};
     }
+    case Op::FragmentLoad:
+    case Op::FragmentStore: {
+      const std::size_t address = node.is(Op::FragmentLoad) ? 1 : 0;
+      const auto& info = node[1 - address].as<FragmentInfo>();
+      const auto [rows, columns] =
+          node.number() != 0 ? std::pair(info.columns, info.rows) : std::pair(info.rows, info.columns);
+      // A pitch that is not constant is taken at its largest, and one that may be negative proves nothing.
+      const std::int64_t pitch = node[2].min() < 0 ? INT32_MAX : std::min<std::int64_t>(node[2].max(), INT32_MAX);
+      return {{address, (rows - 1) * pitch + columns, node[2].is(Op::Const)}};
+    }
+    case Op::FragmentMma: {
+      if (node[0].is(Op::Fragment)) return {};
+      const auto& info = node.as<MmaInfo>();
+      return {{0, info.m * info.n / 32}, {1, info.m * info.k / 32}, {2, info.n * info.k / 32}};
+    }
+    case Op::LoadMatrices: return {{0, node.as<Ints>()[0] * node[0].lanes()}, {1, 16 / size_of(node[1].dtype())}};
+    case Op::AsyncCopy: {
+      const std::int64_t length = node.number() / size_of(node[0].dtype());
+      return {{0, length}, {1, length}};
+    }
     default: return {};
   }
 }
 
 const Node& index_of(const Node& address) { return address.is(Op::Cast) ? address[0] : address; }
 
-bool is_gated(const Node& node) { return (node.is(Op::Load) || node.is(Op::Store)) && node.size() == 3; }
+bool is_gated(const Node& node, const Span& span) {
+  return node.is(Op::AsyncCopy) ? span.source == 1 : (node.is(Op::Load) || node.is(Op::Store)) && node.size() == 3;
+}
 
 /// In lanes.
 Node size_of_buffer(const Node& buffer) {
@@ -174,7 +197,7 @@ class Checker {
     const Node& buffer = index_of(node[span.source])[0];
     const Polynomial first = meaning(node[span.source]).front().value * buffer.lanes();
     const Polynomial room = on_host(size_of_buffer(buffer)) - 1 - first;
-    const Lanes gates = is_gated(node) ? meaning(node[2]) : Lanes(1);
+    const Lanes gates = is_gated(node, span) ? meaning(node[2]) : Lanes(1);
     // One gate covers the whole span.
     const std::int64_t covered = span.length / std::ssize(gates);
     for (std::int64_t lane = 0; lane < std::ssize(gates); ++lane) {
@@ -198,7 +221,7 @@ class Checker {
 
   void doubt(const Node& node, const Span& span) {
     const Node& address = index_of(node[span.source]);
-    for (int number = 0; number < kCornersToTry; ++number) {
+    for (int number = 0; span.exact && number < kCornersToTry; ++number) {
       Corner corner(number);
       const std::optional<std::int64_t> offset = corner(address[1]);
       const std::optional<std::int64_t> size = corner(size_of_buffer(address[0]));
@@ -206,7 +229,7 @@ class Checker {
         continue;
       for (int lane = 0; lane < span.length; ++lane) {
         const std::int64_t at = *offset * address.lanes() + lane;
-        if ((at >= 0 && at < *size) || (is_gated(node) && corner(node[2], lane) != 1)) continue;
+        if ((at >= 0 && at < *size) || (is_gated(node, span) && corner(node[2], lane) != 1)) continue;
         doubts.push_back({AccessDoubt::Kind::Wrong, node,
                           fmt::format("proved to be outside its buffer, at element {} of {}{}: {}", at, *size,
                                       corner.choices(), summary(node, 6))});

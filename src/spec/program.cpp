@@ -162,7 +162,8 @@ bool closes(const Node& n, const Node& opener) {
 
 const Spec& rules::untyped_program_spec() {
   static const Spec spec =
-      Spec("program", refusals() + scalar_code_rules() + thread_rules() + background_rules()) + shared_spec();
+      Spec("program", refusals() + scalar_code_rules() + thread_rules() + background_rules() + fragment_rules()) +
+      shared_spec();
   return spec;
 }
 

@@ -21,6 +21,8 @@ std::vector<Op> ops_between(Op first, Op last);
 /// The rules that more than one stage has, apart from those that all have.
 Rules movement_rules();
 Rules tile_product_rules();
+/// A subgroup's matrices and a thread's background copies.
+Rules fragment_rules();
 /// What the stages after the tensor stage refuse.
 Rules scalar_code_rules();
 /// What a kernel and a grid have in common.

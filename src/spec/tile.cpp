@@ -34,6 +34,14 @@ bool folds(const Node& n) {
           (axes == Ints{1} && extents_of(n[0]) == std::pair(rows, 1)));
 }
 
+bool unpacks(const Node& n) {
+  if (!is_void(n) || !takes(n, {is_tile, is_tile}) || n[0].dtype() != n[1].dtype()) return false;
+  const auto& to = n[0].as<TileInfo>();
+  const auto& from = n[1].as<TileInfo>();
+  return to.space == Space::Registers && from.space == Space::Fragments && to.layout == from.layout &&
+         extents_of(n[0]) == extents_of(n[1]);
+}
+
 Rules structure_rules() {
   return {
       require("a grid has a body that uses only its own ranges, and a number of blocks", {Op::Grid},
@@ -75,6 +83,7 @@ Rules tile_rules() {
               [](const Node& n) { return copies(n, Space::Shared) && has_number(n, 1); }),
       require("a copy out writes a register tile to a view of its type", {Op::CopyOut},
               [](const Node& n) { return copies(n, Space::Registers); }),
+      require("fragments are unpacked into a register tile of their type and layout", {Op::Unpack}, unpacks),
       require("a wait for products names tiles", {Op::MmaWait},
               [](const Node& n) { return is_void(n) && has_number(n, 0) && takes(n, {}, is_tile); }),
   };

@@ -31,6 +31,32 @@ Target processor(std::string name, int vector_bytes, int registers, std::int64_t
           .matrix = fma_rows(6, registers / 8, vector_bytes)};
 }
 
+/// PTX's mma.sync, whose k is 32 bytes of each operand.
+std::vector<MatrixRow> warp_rows() {
+  using enum DType;
+  const auto row = [](DType operand, DType accumulator) {
+    return MatrixRow{.name = "mma.sync",
+                     .scope = MatrixScope::Subgroup,
+                     .operand = operand,
+                     .accumulator = accumulator,
+                     .m = 16,
+                     .n = 8,
+                     .max_n = 8,
+                     .k = 32 / size_of(operand),
+                     .threads = 32,
+                     .fixed_order = !is_float(accumulator),
+                     .tf32 = operand == Float32,
+                     .since = 80};
+  };
+  return {row(Float16, Float16), row(Float16, Float32), row(BFloat16, Float32), row(Float32, Float32),
+          row(Int8, Int32),      row(UInt8, Int32),     row(UInt8, UInt32)};
+}
+
+std::vector<MatrixRow> operator+(std::vector<MatrixRow> better, const std::vector<MatrixRow>& worse) {
+  better.insert(better.end(), worse.begin(), worse.end());
+  return better;
+}
+
 Target nvidia(std::string name, int processors, std::int64_t local_bytes, std::int64_t l2_bytes) {
   return {.name = std::move(name),
           .language = Language::Cuda,
@@ -45,11 +71,15 @@ Target nvidia(std::string name, int processors, std::int64_t local_bytes, std::i
           .half_conversions = true,
           .l1_bytes = 128 * kKiB,
           .l2_bytes = l2_bytes,
-          .matrix = fma_rows(8, 2, 16)};
+          .matrix = warp_rows() + fma_rows(8, 2, 16),
+          .architecture = 80,
+          .async_copies = true,
+          .matrix_loads = true};
 }
 
 Target hopper() {
   Target target = nvidia("sm_90a", 132, 227 * kKiB, 51200 * kKiB);
+  target.architecture = 90;
   target.max_cluster = 2;
   target.copy_engine = {.alignment = 16, .max_rank = 5, .max_box = 256, .swizzle = 128};
   for (const DType operand : {DType::Float16, DType::BFloat16}) {
@@ -61,15 +91,53 @@ Target hopper() {
                                                  .max_n = 256,
                                                  .k = 16,
                                                  .threads = 128,
-                                                 .fixed_order = false});
+                                                 .fixed_order = false,
+                                                 .since = 90});
   }
   return target;
+}
+
+/// Apple's GPUs from the Apple7 family on, which is the first with simdgroup_matrix.
+Target apple() {
+  using enum DType;
+  const auto row = [](DType operand, DType accumulator) {
+    return MatrixRow{.name = "simdgroup_matrix",
+                     .scope = MatrixScope::Subgroup,
+                     .operand = operand,
+                     .accumulator = accumulator,
+                     .m = 8,
+                     .n = 8,
+                     .max_n = 8,
+                     .k = 8,
+                     .threads = 32,
+                     .fixed_order = false,
+                     .opaque = true,
+                     .converts = false};
+  };
+  return {.name = "metal",
+          .language = Language::Metal,
+          .processors = 16,
+          .max_threads = 1024,
+          .subgroup = 32,
+          .local_bytes = 32 * kKiB,
+          .vector_bytes = 16,
+          .registers = 128,
+          .index_bits = 32,
+          .half_conversions = true,
+          .l1_bytes = 8 * kKiB,
+          .l2_bytes = 8192 * kKiB,
+          .matrix = {row(Float16, Float16), row(BFloat16, BFloat16), row(Float16, Float32), row(BFloat16, Float32),
+                     row(Float32, Float32), fma_rows(8, 2, 16).front()},
+          .architecture = 7,
+          .max_buffers = 30,  // Of Metal's 31, one holds the scalars.
+          .missing_types = {Float64}};
 }
 
 const std::vector<Target>& targets() {
   static const std::vector<Target> all{
       processor("x86-avx512", 64, 32, 1024 * kKiB),  processor("x86-avx2", 32, 16, 512 * kKiB),
       processor("generic", 16, 16, 256 * kKiB),      hopper(),
+      processor("arm-neon", 16, 32, 1024 * kKiB),    apple(),
       nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB),
   };
   return all;
@@ -104,7 +172,12 @@ std::string describe(const Target& target) {
   for (const MatrixRow& row : target.matrix) {
     text += fmt::format(" {}:{}:{}:{}:{}x{}..{}x{}:{}:{}", row.name, static_cast<int>(row.scope), name_of(row.operand),
                         name_of(row.accumulator), row.m, row.n, row.max_n, row.k, row.threads, row.fixed_order);
+    text += fmt::format(":{}:{}:{}:{}:{}", row.opaque, row.tf32, row.converts, row.since, name_of(row.b_operand()));
   }
+  text += fmt::format(" architecture={} buffers={} async={} matrix_loads={}", target.architecture, target.max_buffers,
+                      target.async_copies, target.matrix_loads);
+  for (const DType type : target.missing_types) text += fmt::format(" no-{}", name_of(type));
+  for (const std::string& feature : target.features) text += " +" + feature;
   return text;
 }
 

@@ -91,6 +91,10 @@ Node Builder::registers(DType dtype, const Layout& layout) {
   return {Op::Tile, dtype, {}, TileInfo{next_id_++, Space::Registers, layout.extent(0), layout.extent(1), layout}};
 }
 
+Node Builder::fragments(DType dtype, const Layout& layout) {
+  return {Op::Tile, dtype, {}, TileInfo{next_id_++, Space::Fragments, layout.extent(0), layout.extent(1), layout}};
+}
+
 Node Builder::shared(DType dtype, int rows, int columns, const Layout& layout, const Node& ring) {
   return {Op::Tile, dtype, ring ? Nodes{ring} : Nodes{}, TileInfo{next_id_++, Space::Shared, rows, columns, layout}};
 }

@@ -81,6 +81,7 @@ class Builder {
   [[nodiscard]] Places places(const Nodes& ranges) const { return inside(ranges, block_); }
 
   Node registers(DType dtype, const Layout& layout);
+  Node fragments(DType dtype, const Layout& layout);
   Node shared(DType dtype, int rows, int columns, const Layout& layout, const Node& ring = {});
   Node ring(int depth);
 

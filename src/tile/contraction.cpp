@@ -4,11 +4,12 @@
 
 #include <algorithm>
 
-#include "base/fail.h"
 #include "pellucid/symbolic/simplify.h"
+#include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/split.h"
+#include "tile/staging.h"
 #include "tile/view.h"
 
 namespace pellucid::tile {
@@ -27,7 +28,17 @@ Node take_side(Nodes& ranges, const Node& operand, const Node& k) {
   return side;
 }
 
-DType storage_type(const Node& operand) { return operand.is(Op::Cast) ? operand[0].dtype() : operand.dtype(); }
+/// The one type that the kernel stores its results in. That of the sum if there are several, or if it is wider.
+DType destination_of(const Contraction& product) {
+  const DType sum = product.result.dtype();
+  std::optional<DType> stored;
+  for (const Node& output : product.group.sources()) {
+    if (size_of(output[1].dtype()) > size_of(sum) || stored.value_or(output[1].dtype()) != output[1].dtype())
+      return sum;
+    stored = output[1].dtype();
+  }
+  return stored.value_or(sum);
+}
 
 }  // namespace
 
@@ -38,7 +49,8 @@ std::string Contraction::name() const {
 }
 
 bool worth_tiling(DType accumulator, const Node& rows, const Node& columns) {
-  return is_float(accumulator) && rows.max() > 1 && columns.max() > 1 && typical(rows) * typical(columns) >= 64;
+  const bool tiled = is_float(accumulator) || (is_integer(accumulator) && size_of(accumulator) <= 4);
+  return tiled && rows.max() > 1 && columns.max() > 1 && typical(rows) * typical(columns) >= 64;
 }
 
 std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kept, const Node& group) {
@@ -73,33 +85,58 @@ std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kep
   return found;
 }
 
-Tiled contract(Contraction product, const Target& target, const Planner& planner) {
+std::optional<Tiled> contract(Contraction product, const Target& target, const Planner& planner) {
   if (contiguous_bytes(product.group, product.m) > contiguous_bytes(product.group, product.n)) {
     std::swap(product.m, product.n);
     std::swap(product.a, product.b);
   }
   const DType sum = product.result.dtype();
   const Contraction whole = shares_of(product).product;
-  const DType a = storage_type(whole.a);
-  const DType b = storage_type(whole.b);
-  const MatrixRow* row = resolve_matrix(target.matrix, a, b, sum);
-  if (row == nullptr) fail<InternalError>("{} has no way to multiply matrices in {}", target.name, name_of(sum));
+  const MatrixTypes types{storage_type(whole.a), storage_type(whole.b), destination_of(product)};
   Decision decision{.site = "matrix",
-                    .op = fmt::format("{} x {} in {}", name_of(a), name_of(b), name_of(sum)),
+                    .op = fmt::format("{} x {} in {}", name_of(types.a), name_of(types.b), name_of(sum)),
                     .because = "it is the target's best instruction for these types"};
+  const auto give_up = [&](const MatrixRow& row, std::string_view reason) {
+    decision.instead_of = row.name;
+    decision.because = reason;
+    decision.slow_path = true;
+  };
+  const auto arm_for = [&](Emission emission) {
+    std::optional<MatrixArm> arm = matrix_arm(target, types, target.numerics, emission);
+    // A sum of integers wraps alike in any wider type.
+    const bool sums =
+        arm && (is_float(sum) ? widened(arm->row.accumulator) == sum
+                              : is_integer(arm->row.accumulator) && size_of(sum) <= size_of(arm->row.accumulator));
+    return sums ? arm : std::nullopt;
+  };
   const auto reachable = [&](const Node& operand, const Node& side) {
     return find_view(operand, product.batch, side, whole.k, target.copy_engine).has_value();
   };
-  if (row->scope == MatrixScope::Group && !(reachable(whole.a, product.m) && reachable(whole.b, product.n))) {
-    decision.instead_of = row->name;
-    decision.because = "the copy engine cannot reach an operand";
-    decision.slow_path = true;
-    row = resolve_matrix(target.matrix, sum, sum, sum);
+
+  std::optional<Tiled> tiled;
+  std::optional<MatrixArm> arm = arm_for(Emission::KeptFragment);
+  if (!arm) {
+    decision.because = why_scalar(target, {types.a, types.b, sum == DType::Float64 ? sum : types.destination});
+  } else if (arm->row.scope == MatrixScope::Group) {
+    if (reachable(whole.a, product.m) && reachable(whole.b, product.n)) {
+      tiled = contract_resident(product, arm->row, target, planner);
+    } else {
+      give_up(arm->row, "the copy engine cannot reach an operand");
+      arm = arm_for(Emission::Statement);
+    }
   }
-  decision.chose = row->name;
-  Tiled tiled = target.max_threads == 1 ? contract_blocked(product, *row, target, planner)
-                                        : contract_resident(product, *row, target, planner);
-  tiled.decisions.insert(tiled.decisions.begin(), decision);
+  if (arm && !tiled) {
+    tiled = contract_on_subgroups(product, arm->row, target, planner);
+    if (!tiled) give_up(arm->row, "no tile of its fragments fits the target's limits");
+  }
+  if (!tiled) {
+    const MatrixRow* row = scalar_row(target, sum);
+    if (row == nullptr) return std::nullopt;
+    tiled = target.max_threads == 1 ? contract_blocked(product, *row, target, planner)
+                                    : contract_resident(product, *row, target, planner);
+  }
+  decision.chose = tiled->plan.instruction;
+  tiled->decisions.insert(tiled->decisions.begin(), decision);
   return tiled;
 }
 

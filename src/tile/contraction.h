@@ -28,10 +28,35 @@ bool worth_tiling(DType accumulator, const Node& rows, const Node& columns);
 /// Recognises a sum of products among the ranges `kept`. `group` is what the kernel does with it.
 std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kept, const Node& group = ir::tuple({}));
 
-/// Tiles a contraction with the best row of the target's matrix table that can take its operands.
-Tiled contract(Contraction product, const Target& target, const Planner& planner);
+/// Tiles a contraction with the best row of the target's matrix table that can take its operands. Gives nothing for
+/// integers that no row takes.
+std::optional<Tiled> contract(Contraction product, const Target& target, const Planner& planner);
 
-/// The two programs of the family. The second is for blocks of one thread.
+/// The tiles that a plan cuts a stack of products into. Those of a cluster lie one above the other, and count as one.
+struct TileGrid {
+  struct Position {
+    Places batch;
+    Node row;  ///< Of the tile's corner.
+    Node column;
+  };
+
+  TileGrid(const Contraction& product, const Plan& plan);
+  /// Where the block with that rank in its cluster finds a unit. Each matrix is walked in bands of tile rows, and each
+  /// band column by column.
+  [[nodiscard]] Position locate(const Node& unit, const Node& rank) const;
+
+  Nodes batch;
+  Plan plan;
+  Node rows;
+  Node columns;
+  Node units;
+};
+
+/// The program for a row of subgroup scope, or nothing if no tile of that row fits the target.
+std::optional<Tiled> contract_on_subgroups(const Contraction& product, const MatrixRow& row, const Target& target,
+                                           const Planner& planner);
+
+/// The programs for other rows. The second is for blocks of one thread.
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
 Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
 

@@ -138,23 +138,28 @@ std::string Attention::name() const {
 Tiled stream(const Node& kernel, const Target& target, const Planner& planner) {
   const Attention attention = analyze(kernel);
   const DType stored = attention.k.is(Op::Cast) ? attention.k[0].dtype() : attention.k.dtype();
-  const MatrixRow* row =
-      streaming_row({stored, attention.query[0], attention.key[0], attention.depth[0], attention.width[0]}, target);
+  const AttentionShape shape{stored, attention.query[0], attention.key[0], attention.depth[0], attention.width[0]};
   Decision decision{.site = "matrix",
                     .op = fmt::format("attention on {}", name_of(stored)),
-                    .chose = "fma",
                     .because = "it is the target's best instruction for this type and this many queries"};
-  std::optional<Tiled> tiled = row != nullptr ? stream_on_unit(attention, *row, target, planner) : std::nullopt;
-  if (tiled) {
-    decision.chose = row->name;
-  } else {
+  const auto give_up = [&](const MatrixRow& row, std::string_view reason) {
+    decision.instead_of = row.name;
+    decision.because = reason;
+    decision.slow_path = true;
+  };
+  std::optional<Tiled> tiled;
+  if (const MatrixRow* row = streaming_row(shape, target)) {
+    tiled = stream_on_unit(attention, *row, target, planner);
+    if (!tiled) give_up(*row, "the copy engine cannot reach an operand");
+  }
+  if (const std::optional<MatrixRow> row = tiled ? std::nullopt : subgroup_streaming_row(shape, target)) {
+    tiled = stream_on_subgroups(attention, *row, target, planner);
+    if (!tiled) give_up(*row, "its operands differ in type, or no tile of them fits the target's limits");
+  }
+  decision.chose = tiled ? tiled->plan.instruction : "fma";
+  if (!tiled) {
     tiled = attention.query[0].max() > 1 ? stream_query_lanes(attention, target, planner)
                                          : stream_single_query(attention, target, planner);
-    if (row != nullptr) {
-      decision.instead_of = row->name;
-      decision.because = "the copy engine cannot reach an operand";
-      decision.slow_path = true;
-    }
   }
   tiled->decisions.insert(tiled->decisions.begin(), decision);
   return *tiled;

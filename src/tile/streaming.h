@@ -22,6 +22,9 @@ std::optional<Decision> refuse_streaming(const AttentionShape& shape);
 /// The row of group scope that the family uses if the copy engine can reach the operands, or null.
 const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target);
 
+/// The row of subgroup scope that it uses otherwise: one that takes the weights from the registers of the scores.
+std::optional<MatrixRow> subgroup_streaming_row(const AttentionShape& shape, const Target& target);
+
 /// A kernel around an Attend: `group` with `result` standing for the sum over keys of softmax(score) * v.
 struct Attention {
   Nodes batch;
@@ -55,6 +58,9 @@ Tiled stream(const Node& kernel, const Target& target, const Planner& planner);
 /// The programs of the family. The first gives nothing if the copy engine cannot reach an operand.
 std::optional<Tiled> stream_on_unit(const Attention& attention, const MatrixRow& row, const Target& target,
                                     const Planner& planner);
+/// Gives nothing unless every operand is stored in the row's type, and a plan fits the target.
+std::optional<Tiled> stream_on_subgroups(const Attention& attention, const MatrixRow& row, const Target& target,
+                                         const Planner& planner);
 Tiled stream_query_lanes(const Attention& attention, const Target& target, const Planner& planner);
 Tiled stream_single_query(const Attention& attention, const Target& target, const Planner& planner);
 

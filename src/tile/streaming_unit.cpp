@@ -1,12 +1,11 @@
 #include <algorithm>
-#include <numbers>
 
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/results.h"
-#include "tile/streaming.h"
+#include "tile/running_softmax.h"
 #include "tile/unit_walk.h"
 
 namespace pellucid::tile {
@@ -74,10 +73,7 @@ class Emitter {
         scores_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, plan.depth))),
         weights_(builder_.registers(row.operand, layout_of(scores_))),
         output_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, plan.columns))),
-        peak_(builder_.registers(row.accumulator, layout_of(scores_).reduced(1))),
-        shrink_(builder_.registers(row.accumulator, layout_of(peak_))),
-        // Each thread keeps its own part of a row's total until the end.
-        total_(builder_.registers(row.accumulator, layout_of(scores_).sliced(1, 8))) {}
+        softmax_(builder_, attention, scores_) {}
 
   Node build() {
     walk_.run(builder_, [&](const Places& batch, const Node& first_query) {
@@ -94,15 +90,14 @@ class Emitter {
         simplify(maximum(ceil_div(attention_.limit_at(batch_, first_query_ + (plan_.rows - 1)), plan_.depth), 1));
     const auto first_key = [&](const Node& step) { return simplify((steps - 1 - step) * plan_.depth); };
     builder_.fill(output_, constant(row_.accumulator, 0));
-    builder_.fill(total_, constant(row_.accumulator, 0));
-    builder_.fill(peak_, minus_infinity(row_.accumulator));
+    softmax_.start(batch_, first_query_);
 
     produce(k_, first_key(index(0)));
     produce(q_, first_query_);
     builder_.emit(Op::Consume, {q_.ring});
     start_scores();
     finish(scores_, k_, 0);
-    softmax(first_key(index(0)));
+    softmax_.step(first_key(index(0)));
     narrow();
     builder_.loop(steps - 1, [&](const Node& before) {
       produce(k_, first_key(before + 1));
@@ -112,23 +107,20 @@ class Emitter {
                       start_output();
                     })});
       finish(scores_, k_, 1);
-      softmax(first_key(before + 1));
+      softmax_.step(first_key(before + 1));
       finish(output_, v_, 0);
       narrow();
-      builder_.assign(output_, [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); });
+      builder_.assign(output_, [&](const Node& r, const Node& c) { return softmax_.rescaled(output_, r, c); });
     });
     builder_.emit(Op::Release, {q_.ring});
     produce(v_, index(0));
     start_output();
-    const Node total = builder_.fold(total_, Op::Add, 1);
-    builder_.assign(shrink_, [&](const Node& r, const Node& /*column*/) { return safe_reciprocal(read(total, r, 0)); });
-    write_statistics(builder_, attention_, batch_, {attention_.query, first_query_}, peak_, total,
-                     plain_scale() ? std::numbers::log2e : 1);
+    softmax_.finish();
     finish(output_, v_, 0);
     write_results(
         builder_, attention_.group, batch_, {attention_.query, first_query_}, {attention_.width, index(0)},
         layout_of(output_), attention_.result,
-        [&](const Node& r, const Node& c) { return read(output_, r, c) * read(shrink_, r, 0); }, engine_);
+        [&](const Node& r, const Node& c) { return softmax_.rescaled(output_, r, c); }, engine_);
   }
 
   Stream make_stream(const StridedView& view, int rows, int columns, int stages) {
@@ -163,52 +155,6 @@ class Emitter {
     builder_.assign(weights_, [&](const Node& r, const Node& c) { return cast(read(scores_, r, c), row_.operand); });
   }
 
-  /// The positive constant that the score is the dot product times, if it is nothing more than that.
-  [[nodiscard]] std::optional<double> plain_scale() const {
-    const Node& score = attention_.score;
-    if (score == attention_.dot) return 1.0;
-    const bool scaled = score.is(Op::Mul) && score[0] == attention_.dot && score[1].is(Op::Const);
-    return scaled && score[1].as<double>() > 0 && score[1].as<double>() <= 1 ? std::optional(score[1].as<double>())
-                                                                             : std::nullopt;
-  }
-
-  void softmax(const Node& first_key) {
-    const std::optional<double> scale = plain_scale();
-    const auto exp2 = [](const Node& x) { return apply(Op::Exp2, {x}, Accuracy::Half); };
-    if (!scale) {
-      builder_.assign(scores_, [&](const Node& r, const Node& c) {
-        const Places at{{attention_.query, first_query_ + r}, {attention_.key, first_key + c}};
-        return place(attention_.score, batch_ + at, {{attention_.dot, read(scores_, r, c)}});
-      });
-    }
-    builder_.when(lt(attention_.limit_at(batch_, first_query_), first_key + plan_.depth), [&] {
-      builder_.assign(scores_, [&](const Node& r, const Node& c) {
-        return where(lt(first_key + c, attention_.limit_at(batch_, first_query_ + r)), read(scores_, r, c),
-                     minus_infinity(row_.accumulator));
-      });
-    });
-
-    // A plain scale and the change of base go into the one multiply-add before each exp2, and the peak is kept scaled.
-    // Any other score may be as low as a float goes, so it is lowered before it is scaled.
-    const Node factor = constant(row_.accumulator, scale.value_or(1) * std::numbers::log2e);
-    const Node highest = builder_.fold(scores_, Op::Max, 1);
-    builder_.map(layout_of(peak_), [&](const Node& r, const Node& c) {
-      const Node peak = maximum(read(peak_, r, c), scale ? read(highest, r, c) * factor : read(highest, r, c));
-      const Node fall = read(peak_, r, c) - safe_peak(peak);
-      return statement(Op::Group, {write(shrink_, r, c, exp2(scale ? fall : fall * factor)), write(peak_, r, c, peak)});
-    });
-    builder_.assign(scores_, [&](const Node& r, const Node& c) {
-      const Node peak = safe_peak(read(peak_, r, 0));
-      return exp2(scale ? fma(read(scores_, r, c), factor, -peak) : (read(scores_, r, c) - peak) * factor);
-    });
-    builder_.assign(total_, [&](const Node& r, const Node& c) {
-      Node sum = fma(read(total_, r, c), read(shrink_, r, 0), read(scores_, r, c));
-      const int width = layout_of(total_).extent(1);
-      for (int first = width; first < plan_.depth; first += width) sum = sum + read(scores_, r, c + first);
-      return sum;
-    });
-  }
-
   const Attention& attention_;
   const Plan& plan_;
   const MatrixRow& row_;
@@ -224,9 +170,7 @@ class Emitter {
   Node scores_;
   Node weights_;
   Node output_;
-  Node peak_;
-  Node shrink_;
-  Node total_;
+  RunningSoftmax softmax_;
 };
 
 }  // namespace

@@ -25,8 +25,9 @@ Tiled build(const Node& kernel, int slots, const Target& target, const Planner& 
   if (kernel.as<std::string>() == "chain" && !reductions.empty()) return chain(kernel, target, planner);
   if (reductions.size() == 1) {
     const Nodes ranges(kernel.sources().begin() + 1, kernel.sources().end());
-    if (auto product = find_contraction(reductions[0], ranges, kernel[0]))
-      return contract(*std::move(product), target, planner);
+    if (auto product = find_contraction(reductions[0], ranges, kernel[0])) {
+      if (std::optional<Tiled> tiled = contract(*std::move(product), target, planner)) return *std::move(tiled);
+    }
   }
   return map_and_reduce(kernel, target, planner);
 }

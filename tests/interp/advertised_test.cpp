@@ -75,10 +75,11 @@ constexpr std::string_view kTile = R"(
 %map = map (%group, %one, %other) {layout}
 %loop = for (%r, %map)
 %fold = fold (%out, %out) {reduce axes=[0]}
+%unpack = unpack (%out, %out)
 %barrier = barrier {scope block}
 %back = copy_out (%out, %view, [0, 0])
 %if = if (true, %back)
-%all = block (%produce, %consume, %turn, %wait, %release, %loop, %fold, %barrier, %if)
+%all = block (%produce, %consume, %turn, %wait, %release, %loop, %fold, %unpack, %barrier, %if)
 grid (%all, 1) {grid})";
 
 constexpr std::string_view kProgram = R"(threads 128
@@ -127,6 +128,33 @@ team_arrive (1:int32) {128}
 if (%first)
   bulk_store (%in, %view, 0:int32, 0:int32)
   bulk_wait {0}
+end_if
+const int32 {8}
+const int32 {32}
+const float32 {0.0}
+%a = fragment bfloat16 {fragment id=0 use=a rows=8 columns=8}
+%b = fragment bfloat16 {fragment id=1 use=b rows=8 columns=8}
+%c = fragment float32 {fragment id=2 rows=8 columns=8}
+%pairs = register bfloat16x2 {storage id=3 size=1}
+%first_pair = index bfloat16x2 (%pairs, 0:int32)
+%floats = local float32 {storage id=4 size=64}
+%room = index float32 (%floats, 0:int32)
+%source = index bfloat16 (%x, 0:int32)
+%first_subgroup = lt bool (%thread, 32:int32)
+if (%first_subgroup)
+  load_matrices (%first_pair, %in) {[1, 0]}
+  fragment_load (%a, %in, 8:int32) {0}
+  fragment_load (%b, %in, 8:int32) {1}
+  fragment_fill (%c, 0.0:float32)
+  fragment_mma (%c, %a, %b) {mma m=8 n=8 k=8}
+  barrier {scope subgroup}
+  fragment_store (%room, %c, 8:int32) {0}
+end_if
+barrier {scope block}
+if (%first)
+  async_copy (%in, %source, false) {4}
+  async_commit
+  async_wait {0}
 end_if)";
 
 /// Runs `root`, or at the last stage `program`.

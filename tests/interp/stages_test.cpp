@@ -104,6 +104,8 @@ TEST_P(Stages, AgreeWithTheTensorStage) {
   for (const std::string& name : test.targets) {
     SCOPED_TRACE(name);
     Target target = target_named(name);
+    const auto lacks = [&](const Node& param) { return std::ranges::count(target.missing_types, param.dtype()) != 0; };
+    if (std::ranges::any_of(params, lacks)) continue;
     if (test.processors != 0) target.processors = test.processors;
     const auto check = [](std::string_view pass, const Node& root) { type_verify(ir::full_spec(), root, pass); };
     const Compiled compiled = compile(outputs, target, {.donated = test.donated, .after_pass = check});
@@ -162,10 +164,12 @@ std::vector<Case> contraction_cases() {
       {"matmul_int32", {product(9, 11, 13, DType::Int32)}},
       {"batched_matmul", {matmul(transposed(input(0, {3, 20, 17})), input(1, {3, 20, 18}))}},
       {"linear_with_epilogue", {narrow(maximum(linear + expand(input(2, {1, 136}), linear.shape()), 0.0), kBf16)}},
-      {"matmul_unaligned", {product(70, 21, 35, DType::Float16)}, {"x86-avx512", "sm_90a"}},
+      {"matmul_unaligned", {product(70, 21, 35, DType::Float16)}, {"x86-avx512", "sm_90a", "sm_80", "metal"}},
       {"matmul_transposed_left",
        {matmul(transposed(input(0, {40, 72}, kBf16)), input(1, {40, 80}, kBf16))},
-       {"sm_90a"}},
+       {"sm_90a", "sm_80", "metal"}},
+      {"matmul_on_subgroups", {product(120, 264, 136, kBf16)}, {"sm_80"}, {}, 1, "mma.sync"},
+      {"matmul_int8", {product(40, 144, 48, DType::Int8)}, {"sm_80"}, {}, 0, "mma.sync"},
       {"matmul_in_clusters", {product(500, 328, 504, kBf16)}, {"sm_90a"}, {}, 2, "cluster=2"},
       {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
       {"matmul_deep", {product(72, 392, 72, kBf16)}, {"sm_90a"}},
@@ -182,7 +186,7 @@ std::vector<Case> streaming_cases() {
       {"attention", {attend(2, 21, 37, 16, DType::Float32, false)}},
       {"causal_attention", {attend(1, kRows, kRows + kAt, 64, kBf16, true)}},
       {"decoding_attention", {attend(3, 1, kRows + kAt, 64, DType::Float32, false)}},
-      {"long_causal_attention", {attend(1, 140, 140, 64, kBf16, true)}, {"sm_90a"}},
+      {"long_causal_attention", {attend(1, 140, 140, 64, kBf16, true)}, {"sm_90a", "sm_80"}},
       {"wide_attention", {attend(1, 24, 300, 128, DType::Float16, false)}, {"sm_90a"}},
   };
 }

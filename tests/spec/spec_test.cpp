@@ -44,6 +44,10 @@ constexpr std::string_view kNames = R"(
 %signal = index uint64 (%signals, %i)
 %register = register float32 {storage size=8}
 %in_register = index float32 (%register, %i)
+%opaque = tile float32 {tile id=4 space=fragments rows=2 columns=3}
+%left = fragment float32 {fragment id=0 use=a rows=8 columns=4}
+%right = fragment float32 {fragment id=1 use=b rows=4 columns=8}
+%sums = fragment float32 {fragment id=2 use=accumulator rows=8 columns=8}
 %custom = custom ([], %x) {"grid"}
 )";
 
@@ -148,6 +152,7 @@ const std::vector<Pair> kTile{
     {"copy_in (%staged, %view, [0, 0]) {1}", "copy_in (%held, %view, [0, 0]) {1}"},
     {"copy_out (%held, %view, [0, 0])", "copy_out (%held, %view, [0])"},
     {"mma_wait (%held) {0}", "mma_wait (%register) {0}"},
+    {"unpack (%held, %opaque)", "unpack (%opaque, %held)"},
     {"tile int8 {tile rows=1}", "tile int8 {tile rows=0}"},
     {"mma (%square, %held, %staged, true) {mma}", "mma (%square, %held, %staged, true) {mma b_transposed=true}"},
 };
@@ -176,6 +181,14 @@ const std::vector<Pair> kProgram{
     {"bulk_load (%in_local, %view, %signal, %i, %i) {1}", "bulk_load (%in_local, %view, %signal, %i) {1}"},
     {"bulk_store (%in_local, %view, %i, %i)", "bulk_store (%at, %view, %i, %i)"},
     {"bulk_wait {0}", "bulk_wait {-1}"},
+    {"fragment int8 {fragment rows=8 columns=8}", "fragment int8 {fragment rows=8}"},
+    {"fragment_fill (%sums, %f)", "fragment_fill (%sums, %i)"},
+    {"fragment_load (%left, %at, %i) {1}", "fragment_load (%left, %word, %i) {1}"},
+    {"fragment_store (%in_local, %sums, %i) {0}", "fragment_store (%in_local, %left, %i) {0}"},
+    {"fragment_mma (%sums, %left, %right) {mma m=8 n=8 k=4}", "fragment_mma (%sums, %right, %left) {mma m=8 n=8 k=4}"},
+    {"load_matrices (%in_register, %in_local) {[4, 0]}", "load_matrices (%in_register, %in_local) {[4, 1]}"},
+    {"async_copy (%in_local, %at, true) {16}", "async_copy (%at, %in_local, true) {16}"},
+    {"async_wait {1}", "async_wait"},
     {"mma_fence (%register)", "mma_fence (%local)"},
     {"mma_wait (%register) {1}", "mma_wait (%register)"},
 };

@@ -34,6 +34,8 @@ struct Memory {
 struct Options {
   Mode mode = Mode::Strict;
   int threads = 1;  ///< Host threads to use. The results do not depend on it.
+  /// In bounded mode, the tensor stage's radii also cover what this lets a matrix unit do to a float32 sum of products.
+  Numerics numerics;
 };
 
 /// A dense row-major result of the tensor stage.

@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <array>
+
+#include "pellucid/symbolic/simplify.h"
+#include "pellucid/target/tables.h"
+#include "symbolic/coordinates.h"
+#include "tile/contraction.h"
+#include "tile/results.h"
+#include "tile/staging.h"
+
+namespace pellucid::tile {
+namespace {
+
+using namespace ir;
+
+/// A block's tile, and the grid of subgroups that share it.
+struct Split {
+  int rows;
+  int columns;
+  int row_subgroups;
+  int column_subgroups;
+};
+
+constexpr auto kSplits = std::to_array<Split>({{128, 256, 2, 4},
+                                               {256, 128, 4, 2},
+                                               {128, 128, 2, 2},
+                                               {128, 128, 2, 4},
+                                               {64, 128, 2, 2},
+                                               {128, 64, 2, 2},
+                                               {64, 64, 2, 2},
+                                               {32, 64, 2, 2},
+                                               {32, 32, 2, 2},
+                                               {16, 64, 1, 4},
+                                               {16, 16, 1, 1}});
+
+/// The most accumulator fragments of a subgroup. Every product of a step is an instruction of the unrolled loop.
+constexpr int kMostFragments = 32;
+
+class Chooser {
+ public:
+  Chooser(const Contraction& product, const MatrixRow& row, const Target& target)
+      : product_(product),
+        row_(row),
+        target_(target),
+        a_(product.a, product.m, product.k, target),
+        b_(product.b, product.n, product.k, target),
+        copied_(target.async_copies && a_.is_plain() && b_.is_plain()) {}
+
+  /// Every plan that fits, best first.
+  [[nodiscard]] Plans plans() const {
+    Plans plans;
+    for (const Split& split : kSplits) {
+      for (int depth = 128 / size_of(row_.operand); depth >= row_.k; depth /= 2) {
+        for (const int stages : {3, 4, 2, 1}) {
+          const Plan plan{.form = Form::Resident,
+                          .instruction = row_.name,
+                          .rows = split.rows,
+                          .columns = split.columns,
+                          .depth = depth,
+                          .row_threads = split.row_subgroups,
+                          .column_threads = split.column_subgroups * row_.threads,
+                          .row_slots = split.rows / split.row_subgroups / row_.m,
+                          .column_slots = split.columns / split.column_subgroups / row_.n,
+                          .stages = stages,
+                          .band = 8};
+          if (fits(plan)) plans.push_back(plan);
+        }
+      }
+    }
+    return ranked(plans, [&](const Plan& plan) { return cost(plan); });
+  }
+
+ private:
+  [[nodiscard]] bool fits(const Plan& plan) const {
+    const int threads = plan.threads();
+    const int subgroups = threads / row_.threads;
+    const bool whole = plan.row_slots * plan.column_slots * subgroups * row_.m * row_.n == plan.rows * plan.columns &&
+                       plan.depth % row_.k == 0 && row_.m * row_.n % row_.threads == 0 &&
+                       std::min(plan.rows, plan.columns) * plan.depth % threads == 0;
+    const int sums = plan.rows * plan.columns / threads;
+    // Without background copies the next step waits in registers, an element in each unless it comes in vectors.
+    const auto waiting = [&](const StagedOperand& operand, int extent) {
+      if (plan.stages == 1 || (target_.async_copies && operand.is_plain())) return 0;
+      return extent * plan.depth / threads * (operand.is_plain() ? size_of(row_.operand) : 8) / 4;
+    };
+    const int unpacking = row_.opaque ? subgroups * row_.m * row_.n * size_of(row_.accumulator) : 0;
+    const int staged = plan.stages * (a_.bytes(plan.rows, plan.depth) + b_.bytes(plan.columns, plan.depth));
+    return whole && threads <= target_.max_threads && plan.row_slots * plan.column_slots <= kMostFragments &&
+           (copied_ || plan.stages <= 2) && 2 * sums <= target_.registers + 1 &&
+           sums + waiting(a_, plan.rows) + waiting(b_, plan.columns) <= target_.registers * 2 / 3 &&
+           staged + unpacking <= target_.local_bytes;
+  }
+
+  /// The time of the busiest processor, in products of two elements.
+  [[nodiscard]] double cost(const Plan& plan) const {
+    constexpr double kCopy = 32;     // Of an element, from L2 to shared memory.
+    constexpr double kFragment = 8;  // Of an element, from there to a subgroup.
+    constexpr double kBarrier = 65536;
+    constexpr double kResult = 64;
+    const double area = plan.rows * plan.columns;
+    const int column_subgroups = plan.column_threads / row_.threads;
+    const double loads = kCopy * (plan.rows + plan.columns) +
+                         kFragment * (plan.rows * column_subgroups + plan.columns * plan.row_threads);
+    const double stalls = plan.stages == 1 ? 1.5 : (plan.stages == 2 && copied_ ? 1.15 : 1);
+    const double step = (plan.depth * (area + loads) + kBarrier) * stalls;
+    const std::int64_t tiles = typical(product(extents_of(product_.batch))) *
+                               divide_up(typical(product_.m[0]), plan.rows) *
+                               divide_up(typical(product_.n[0]), plan.columns);
+    const auto steps = static_cast<double>(divide_up(typical(product_.k[0]), plan.depth));
+    return (step * steps + kResult * area) * static_cast<double>(divide_up(tiles, target_.processors));
+  }
+
+  const Contraction& product_;
+  const MatrixRow& row_;
+  const Target& target_;
+  StagedOperand a_;
+  StagedOperand b_;
+  bool copied_;  ///< Both operands reach shared memory in the background.
+};
+
+Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, const Target& target) {
+  const TileGrid tiles(product, plan);
+  Builder builder({tiles.units});
+  const TileGrid::Position at = tiles.locate(builder.block()[0], index(0));
+
+  const StagedOperand a(product.a, product.m, product.k, target);
+  const StagedOperand b(product.b, product.n, product.k, target);
+  const Node ring = builder.ring(plan.stages);
+  const Node a_tile = a.make_tile(builder, plan.rows, plan.depth, ring);
+  const Node b_tile = b.make_tile(builder, plan.columns, plan.depth, ring);
+  const Layout layout =
+      subgroups_layout(row, plan.rows, plan.columns, plan.row_threads, plan.column_threads / row.threads);
+  const Node sums = builder.registers(row.accumulator, layout);
+  const Node accumulator = row.opaque ? builder.fragments(row.accumulator, layout) : sums;
+
+  builder.fill(accumulator, constant(row.accumulator, 0));
+  builder.loop(ceil_div(product.k[0], plan.depth), [&](const Node& step) {
+    builder.emit(Op::Produce, {ring, builder.capture([&] {
+                                 a.fill(builder, a_tile, plan.threads(), at.batch, at.row, step * plan.depth);
+                                 b.fill(builder, b_tile, plan.threads(), at.batch, at.column, step * plan.depth);
+                               })});
+    builder.emit(Op::Consume, {ring});
+    builder.emit(Op::Mma, {accumulator, a_tile, b_tile, boolean(true)},
+                 MmaInfo{row.name, plan.rows, plan.columns, plan.depth, a.transposed(), b.transposed()});
+    builder.emit(Op::Release, {ring});
+  });
+  if (row.opaque) builder.emit(Op::Unpack, {sums, accumulator});
+  write_results(builder, product.group, at.batch, corner(product.m, at.row, plan.rows),
+                corner(product.n, at.column, plan.columns), layout, product.result,
+                [&](const Node& r, const Node& c) { return cast(read(sums, r, c), product.result.dtype()); }, {});
+  return builder.finish(product.name(), plan.threads());
+}
+
+}  // namespace
+
+std::optional<Tiled> contract_on_subgroups(const Contraction& product, const MatrixRow& row, const Target& target,
+                                           const Planner& planner) {
+  const Plans plans = Chooser(product, row, target).plans();
+  if (plans.empty()) return std::nullopt;
+  const Plan plan = planner.choose(plans.front(), [&] { return Plans(plans); });
+  return Tiled{.grid = emit(product, plan, row, target), .plan = plan};
+}
+
+}  // namespace pellucid::tile

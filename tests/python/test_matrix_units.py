@@ -1,0 +1,102 @@
+"""Products and attention on the matrix units of subgroup scope. PELLUCID_CUDA_TARGET=sm_80 runs them on Hopper too."""
+
+import numpy as np
+import pellucid as pel
+import pytest
+import torch
+from test_families import assert_close, check, draw, reference_attention, upload
+
+
+@pytest.fixture(params=["interp:sm_80", "interp:metal", "cuda"])
+def unit(request):
+    try:
+        pel.device(request.param)
+    except pel.Error as error:
+        pytest.skip(str(error))
+    return request.param
+
+
+@pytest.fixture
+def nvidia(unit):
+    if unit == "interp:metal":
+        pytest.skip("Metal has no such instruction")
+    return unit
+
+
+def instructions_of(function, *arguments):
+    """The result, and the matrix instructions that its kernels were compiled for."""
+    pel.record_decisions()
+    try:
+        result = function(*arguments).numpy()
+        return result, {decision.chose for decision in pel.decisions() if decision.site == "matrix"}
+    finally:
+        pel.stop_recording_decisions()
+
+
+def every_layout(a, at, b, bt):
+    return a @ b, a @ bt.T, at.T @ b, at.T @ bt.T
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"), [("bfloat16", 40, 72, 200), ("float16", 33, 21, 45), ("float16", 18, 12, 70)]
+)
+def test_products_in_every_layout(unit, dtype, m, n, k):
+    check(unit, dtype, every_layout, every_layout, (m, k), (k, m), (k, n), (n, k))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("m", "n", "k"), [(48, 32, 160), (19, 23, 37)])
+def test_bytes_are_multiplied_exactly(nvidia, dtype, m, n, k):
+    rng = np.random.default_rng(k)
+    arrays = [rng.integers(0, 256, shape).astype(dtype) for shape in ((m, k), (k, m), (k, n), (n, k))]
+    ours = [pel.asarray(x, device=nvidia) for x in arrays]
+    wide = every_layout(*(pel.astype(x, pel.int32) for x in ours))
+    for got, want in zip(wide, every_layout(*(x.astype(np.int32) for x in arrays)), strict=True):
+        values, used = instructions_of(lambda x: x, got)
+        np.testing.assert_array_equal(values, want)
+        assert used == {"mma.sync"}
+    np.testing.assert_array_equal((ours[0] @ ours[2]).numpy(), arrays[0] @ arrays[2])
+
+
+def test_tf32_is_opt_in_and_rounds_to_nearest(nvidia):
+    x = pel.asarray(np.full((24, 40), 1 + 3 * 2**-12, dtype=np.float32), device=nvidia)
+    identity = pel.asarray(np.eye(40, dtype=np.float32), device=nvidia)
+    exact, used = instructions_of(pel.matmul, x, identity)
+    assert (exact == 1 + 3 * 2**-12).all() and used == {"fma"}
+    with pel.numerics(tf32=True):
+        rounded, used = instructions_of(pel.matmul, x, identity)
+    assert (rounded == 1 + 2**-10).all() and used == {"mma.sync"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "policy"), [(np.float32, {"tf32": True}), (np.float16, {"fp16_accumulate": "narrow"})]
+)
+def test_the_oracle_allows_what_the_policy_does(unit, dtype, policy):
+    rng = np.random.default_rng(1)
+    arrays = [rng.standard_normal(shape).astype(dtype) for shape in ((24, 56), (56, 24), (56, 40), (40, 56))]
+    ours = [pel.asarray(x, device=unit) for x in arrays]
+    with pel.numerics(**policy):
+        assert pel.verify(every_layout, *ours).ok
+        results = every_layout(*ours)
+    for got, want in zip(results, every_layout(*(torch.from_numpy(x).double() for x in arrays)), strict=True):
+        np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=0, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "queries", "keys", "size", "causal"),
+    [("bfloat16", 2, 70, 150, 64, True), ("float16", 1, 40, 24, 128, True), ("float16", 1, 30, 50, 21, False)],
+)
+def test_attention(nvidia, dtype, heads, queries, keys, size, causal):
+    inputs = draw(dtype, (1, heads, queries, size), (1, 1, keys, size), (1, 1, keys, size))
+    result = pel.nn.attention(*(upload(x, nvidia) for x in inputs), causal=causal)
+    _, used = instructions_of(pel.astype, result, pel.float32)
+    assert "mma.sync" in used or "wgmma" in used
+    assert_close(result, reference_attention(*(x.double() for x in inputs), causal=causal), dtype)
+
+
+def test_attention_with_a_mask_that_hides_a_whole_row(nvidia):
+    q, k, v, bias = draw("bfloat16", (1, 1, 20, 16), (1, 1, 16, 70), (1, 1, 16, 70), (20, 70))
+    keep = bias > 0
+    keep[3] = False
+    ours = pel.nn.attention(upload(q, nvidia), upload(k, nvidia).mT, upload(v, nvidia).mT, upload(keep, nvidia))
+    assert_close(ours, reference_attention(q.double(), k.double().mT, v.double().mT, keep), "bfloat16")
