@@ -41,6 +41,13 @@ target_compile_features(pellucid_core PUBLIC cxx_std_20)
 target_include_directories(pellucid_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(pellucid_core PRIVATE $<BUILD_INTERFACE:pellucid_fmt> Threads::Threads ${CMAKE_DL_LIBS})
 
+# The Khronos headers. Only the files that need them get their folder, which may hold much else.
+find_path(PELLUCID_VULKAN_HEADERS vulkan/vulkan_core.h HINTS ENV VULKAN_SDK PATH_SUFFIXES include REQUIRED)
+find_path(PELLUCID_SPIRV_HEADERS spirv/unified1/spirv.hpp HINTS ENV VULKAN_SDK PATH_SUFFIXES include REQUIRED)
+file(GLOB PELLUCID_VULKAN_SOURCES src/backends/vulkan/*.cpp src/render/spirv*.cpp)
+set_source_files_properties(${PELLUCID_VULKAN_SOURCES} PROPERTIES
+  INCLUDE_DIRECTORIES "${PELLUCID_VULKAN_HEADERS};${PELLUCID_SPIRV_HEADERS}")
+
 set_source_files_properties(src/runtime/explain.cpp PROPERTIES COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")
 
 # pellucid::pellucid adds files and models. It opens libcurl at run time and prefers archives of the other

@@ -26,7 +26,9 @@ demo: build
 build-tests:
 	scripts/install-packages test
 	python=$$(scripts/python-environment)
-	cmake --preset release -DPELLUCID_BUILD_TESTS=ON -DPELLUCID_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$python" >/dev/null
+	vulkan=$$(scripts/vulkan-environment)
+	(eval "$$vulkan" && cmake --preset release -DPELLUCID_BUILD_TESTS=ON -DPELLUCID_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE="$$python" -UPELLUCID_VULKAN_HEADERS -UPELLUCID_SPIRV_HEADERS >/dev/null)
 	cmake --build --preset release
 
 # Pellucid looks in VIRTUAL_ENV for NVRTC, which compiles the CUDA kernels also where there is no GPU.
@@ -34,6 +36,7 @@ test: build-tests
 	python=$$(scripts/python-environment)
 	export VIRTUAL_ENV=$$(dirname "$$(dirname "$$python")") PYTHONPATH="$(BUILD)/python"
 	export PELLUCID_PROGRAM="$(BUILD)/pellucid"
+	eval "$$(scripts/vulkan-environment)"
 	ctest --test-dir "$(BUILD)" --output-on-failure --parallel "$$(nproc)"
 	"$$python" -m pytest -q -rs
 

@@ -17,6 +17,8 @@ dependencies:
   - pcre2>=10.40
   - libutf8proc
   - libcurl
+  - libvulkan-headers
+  - spirv-headers
   - gtest
   - clang-format=19
   - clang-tools=19

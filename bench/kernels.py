@@ -26,6 +26,7 @@ class Case:
     # Without a count of operations a case is bound by memory, and its peer is a copy of as many bytes.
     operations: Callable[..., float] | None = None
     also_compiled: bool = False
+    dtype: torch.dtype | None = None  # By default bfloat16 on a GPU, and float32 on a CPU.
 
 
 def _matmul(shapes: Sequence[Shape], draw: Callable[[random.Random], Shape]) -> Case:
@@ -101,6 +102,11 @@ CASES = {
         Case("transpose", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
 }
+CASES["vulkan"] = [
+    dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f16", dtype=torch.float16),
+    dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32),
+    *(case for case in CASES["cuda"] if case.name in ("softmax", "add_rms_norm")),
+]
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
@@ -111,7 +117,7 @@ def _check(case: Case, ours: Any, inputs: Sequence[torch.Tensor]) -> None:
     tolerance = 1e-5 if inputs[0].dtype == torch.float32 else 6e-3
     pel.eval(ours)
     for got, want in zip(_as_tuple(ours), _as_tuple(case.theirs(*(x.float() for x in inputs))), strict=True):
-        error = ((torch.from_dlpack(got).float() - want).norm() / want.norm()).item()
+        error = ((torch.from_dlpack(got.to(want.device.type)).float() - want).norm() / want.norm()).item()
         if not error < tolerance:
             raise SystemExit(f"{case.name}: the relative error is {error:.2g}, which is not under {tolerance}")
 
@@ -125,13 +131,14 @@ def _replayed(work: Callable[[], object]) -> Contender:
 
 
 def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
-    on_gpu = device == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
+    on_gpu = device != "cpu"
+    peer_device = "cuda" if on_gpu else "cpu"
+    dtype = case.dtype or (torch.bfloat16 if on_gpu else torch.float32)
     shapes = case.inputs(*shape)
     size = sum(map(math.prod, shapes)) * dtype.itemsize
     # On a GPU one replay covers enough sets of inputs to overflow L2.
     count = min(math.ceil(2 * torch.cuda.get_device_properties(0).L2_cache_size / size), 64) if on_gpu else 1
-    sets = [[torch.randn(each, device=device, dtype=dtype) for each in shapes] for _ in range(count)]
+    sets = [[torch.randn(each, device=peer_device, dtype=dtype) for each in shapes] for _ in range(count)]
     if on_gpu:
         torch.cuda.synchronize()
     our_sets = [[pel.asarray(x, device=device) for x in inputs] for inputs in sets]
@@ -145,7 +152,7 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     contenders = {OURS: repeat(lambda: ours(our_sets), pel.eval)}
     if case.operations is None:
         work = size + sum(math.prod(x.shape) for x in _as_tuple(first)) * dtype.itemsize
-        pairs = [[torch.randn(work // 2 // dtype.itemsize, device=device, dtype=dtype) for _ in "ab"] for _ in sets]
+        pairs = [[torch.randn(work // 2 // dtype.itemsize, device=peer_device, dtype=dtype) for _ in "ab"] for _ in sets]
         # The driver's copy is slow at some sizes, where a kernel that reads and writes each byte is not.
         contenders["copy"] = peer(torch.Tensor.copy_, pairs)
         contenders["copy kernel"] = peer(lambda to, source: torch.neg(source, out=to), pairs)

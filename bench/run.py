@@ -21,7 +21,7 @@ def processor_name() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "vulkan"], default="cpu")
     parser.add_argument("--only", action="append", metavar="NAME", help="run this case alone; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the drawn shapes and the data")
@@ -37,14 +37,15 @@ def main() -> None:
     cases = {
         c.name: functools.partial(kernels.run, c, options.device, options.seed) for c in kernels.CASES[options.device]
     }
-    cases["decode"] = functools.partial(decode.run, options.device)
-    cases |= onnx_models.cases(options.device)
+    if options.device != "vulkan":
+        cases["decode"] = functools.partial(decode.run, options.device)
+        cases |= onnx_models.cases(options.device)
     if unknown := set(options.only or []) - cases.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are: {', '.join(cases)}")
 
     torch.manual_seed(options.seed)
     pel.set_threads(torch.get_num_threads())
-    on_gpu = options.device == "cuda"
+    on_gpu = options.device != "cpu"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{processor_name()}, {torch.get_num_threads()} threads"
     table = sys.stderr if options.json else sys.stdout
     print(f"{hardware}; PyTorch {torch.__version__}; seed {options.seed}\n{HEADER}", file=table)

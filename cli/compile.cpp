@@ -97,7 +97,8 @@ int write_kernels(Arguments arguments) {
   make_folder(arguments.output);
   register_backend("rehearsal", [](std::string_view target) { return std::make_unique<Rehearsal>(target); });
   arguments.model.load.device = "rehearsal:" + arguments.target;
-  const std::string_view suffix = target_named(arguments.target).language == Language::Cuda ? "cu" : "c";
+  constexpr std::array kSuffixes = {"c", "cu", "metal", "spv"};
+  const std::string_view suffix = kSuffixes.at(static_cast<std::size_t>(target_named(arguments.target).language));
 
   std::set<std::string> written;
   std::vector<JsonObject> calls;

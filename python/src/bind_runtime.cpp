@@ -206,7 +206,7 @@ void bind_profiles(nb::module_& core) {
       .def_ro("operations", &Launched::operations)
       .def_ro("bytes", &Launched::bytes)
       .def_prop_ro("plan", [](const Launched& self) { return self.compiled().plan; })
-      .def_prop_ro("source", [](const Launched& self) { return self.compiled().source; })
+      .def_prop_ro("source", [](const Launched& self) { return stages_of(self.compiled()).back().text; })
       .def_prop_ro("stages", [](const Launched& self) { return by_stage(stages_of(self.compiled())); })
       .def("__repr__", repr_of("ProfiledLaunch", "kernel", "ops", "blocks", "threads", "seconds"));
   def_stats(launch, &Launched::stats);

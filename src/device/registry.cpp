@@ -81,7 +81,9 @@ Device& best_device() {
   std::vector<std::string> complaints;
   for (const BackendEntry& backend : backends()) {
     if (!backend.present) continue;
-    const auto problem = problem_of(backend.prefix, backend);
+    if (backend.objection && !backend.present()) continue;
+    auto problem = backend.objection ? backend.objection() : std::nullopt;
+    if (!problem) problem = problem_of(backend.prefix, backend);
     if (!problem) {
       for (const std::string& line : complaints) std::fputs(line.c_str(), stderr);
       decision.chose = backend.prefix;
@@ -90,7 +92,8 @@ Device& best_device() {
     }
     decision.instead_of = backend.prefix;
     decision.because = *problem;
-    if (backend.present()) {
+    // Two back ends may see the same GPU, and one line about it is enough.
+    if (backend.present() && complaints.empty()) {
       decision.slow_path = true;
       complaints.push_back(fmt::format("pellucid: {} is present but not used: {}\n", backend.prefix, *problem));
     }

@@ -21,7 +21,7 @@ Plan plan_for_threads(const ProductSize& size, const MatrixRow& row, const Targe
             .instruction = row.name,
             .depth = 16,
             .vector = row.n,
-            .row_threads = 16,
+            .row_threads = std::min(16, target.max_threads / 16),
             .column_threads = 16,
             .band = 8};
   const auto resize = [&](int row_slots, int column_slots) {

@@ -161,7 +161,7 @@ Plan plan_for_cores(const Rows& rows) {
 
 /// Many threads a block: each holds a few wide loads in flight, and a row that fits stays in registers between passes.
 Plan plan_for_threads(const Rows& rows, const Target& target) {
-  constexpr int kThreads = 256;
+  const int threads = std::min(256, target.max_threads);
   const std::int64_t height = std::max<std::int64_t>(typical(rows.row[0]), 1);
   const std::int64_t stack = std::max<std::int64_t>(typical(product(extents_of(rows.batch))), 1);
   const std::int64_t width = std::max<std::int64_t>(typical(rows.column[0]), 1);
@@ -173,25 +173,25 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   const int slots = power_of_two(work / full, 1, 4);
   if (rows.form == Form::Transposing) {
     plan.column_threads = power_of_two(vectors, 1, 16);
-    plan.row_threads = kThreads / plan.column_threads;
+    plan.row_threads = threads / plan.column_threads;
   } else if (rows.form == Form::AlongRows) {
     plan.row_threads = power_of_two(
-        std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, kThreads);
+        std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
     plan.row_threads =
-        std::min(plan.row_threads, std::max(target.subgroup, kThreads / power_of_two(width / 4, 1, kThreads)));
+        std::min(plan.row_threads, std::max(target.subgroup, threads / power_of_two(width / 4, 1, threads)));
     plan.column_threads =
-        power_of_two(width, std::max(target.subgroup / plan.row_threads, 1), kThreads / plan.row_threads);
+        power_of_two(width, std::max(target.subgroup / plan.row_threads, 1), threads / plan.row_threads);
     plan.column_slots = power_of_two(width / plan.column_threads, 1, 4);
   } else if (rows.reductions.empty()) {
-    plan.column_threads = power_of_two(vectors, 1, kThreads);
-    plan.row_threads = kThreads / plan.column_threads;
+    plan.column_threads = power_of_two(vectors, 1, threads);
+    plan.row_threads = threads / plan.column_threads;
     plan.column_slots = power_of_two(vectors / plan.column_threads, 1, slots);
     plan.row_slots = power_of_two(height / plan.row_threads, 1, slots / plan.column_slots);
   } else {
     plan.column_threads =
-        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : kThreads);
+        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
-    plan.row_threads = std::max(kThreads / 2 / plan.column_threads, 1);
+    plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
   }
   const Layout step = step_layout(plan);
   plan.rows = step.extent(0);

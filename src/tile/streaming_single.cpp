@@ -16,8 +16,9 @@ Plan make_plan(const Attention& attention, const Target& target) {
   plan.vector = vector_width(tuple({attention.k, attention.dot}), attention.depth, target);
   if (target.max_threads > 1) {
     const std::int64_t vectors = divide_up(std::max(attention.depth[0].max(), attention.width[0].max()), plan.vector);
-    plan.column_threads = power_of_two(vectors, 1, target.subgroup);
-    plan.row_threads = 256 / plan.column_threads;
+    // Narrow subgroups would leave more partial results than shared memory holds.
+    plan.column_threads = power_of_two(vectors, 1, std::max(target.subgroup, 32));
+    plan.row_threads = std::min(256, target.max_threads) / plan.column_threads;
     plan.row_slots = vectors > plan.column_threads ? 1 : 4;
   }
   return plan;

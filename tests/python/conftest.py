@@ -1,21 +1,37 @@
+import os
+import re
+
 import pellucid as pel
 import pytest
 
+# A software Vulkan driver compiles so slowly that it runs only these of the tests that every device shares.
+ON_SOFTWARE_VULKAN = re.compile(
+    r"test_numerics.py::(?!test_more_elements|test_a_long_lazy)"
+    r"|test_ops_agree_with.*-(bools|conversions|writing|binary-float32|whole-int8|whole-uint64)\]"
+    r"|test_zeros_keep|test_an_index_outside|test_one_set_of_kernels.*gpt2"
+    r"|test_products_in_every_layout.*(float16-33|float32-67)|test_scan_sort_and_scatter"
+)
 
-@pytest.fixture(params=["interp", "cpu", "cuda"])
-def device(request: pytest.FixtureRequest) -> str:
-    """The name of each device in turn. One that does not open here is skipped, with its reason."""
+
+def opened(request: pytest.FixtureRequest) -> pel.Device:
     try:
-        return str(pel.zeros((), device=request.param).device)
-    except pel.DeviceError as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture(params=["cpu", "cpu:x86-avx2", "cpu:generic", "interp:sm_90a", "cuda"])
-def target(request):
-    """A device for each target. A GPU's programs also run in the interpreter, which finds races and stray accesses."""
-    try:
-        pel.device(request.param)
+        found = pel.device(request.param)
     except pel.Error as error:
         pytest.skip(str(error))
+    chosen = ON_SOFTWARE_VULKAN.search(request.node.nodeid) or os.environ.get("PELLUCID_TEST_ALL_VULKAN")
+    if "a software driver" in found.description and not chosen:
+        pytest.skip("a software Vulkan driver runs this test only with PELLUCID_TEST_ALL_VULKAN=1")
+    return found
+
+
+@pytest.fixture(params=["interp", "cpu", "cuda", "vulkan"])
+def device(request: pytest.FixtureRequest) -> str:
+    """The name of each device in turn. One that does not open here is skipped, with its reason."""
+    return opened(request).name
+
+
+@pytest.fixture(params=["cpu", "cpu:x86-avx2", "cpu:generic", "interp:sm_90a", "cuda", "vulkan", "vulkan:minimum"])
+def target(request):
+    """A device for each target. A GPU's programs also run in the interpreter, which finds races and stray accesses."""
+    opened(request)
     return request.param

@@ -53,7 +53,7 @@ struct Conformance : ::testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(, Conformance,
                          ::testing::Values("CPU", "CPU:generic", "CUDA", "INTERP", "INTERP:x86-avx2", "INTERP:sm_90a",
-                                           "TOY"),
+                                           "VULKAN", "VULKAN:minimum", "TOY"),
                          [](const auto& info) {
                            std::string name = info.param;
                            std::ranges::replace_if(name, [](char c) { return std::isalnum(c) == 0; }, '_');
