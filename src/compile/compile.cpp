@@ -9,6 +9,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/spec/stages.h"
 #include "render/render.h"
+#include "schedule/arrange.h"
 #include "schedule/order.h"
 #include "schedule/prepare.h"
 #include "schedule/recognize.h"
@@ -79,7 +80,8 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
   Target allowed = target;
   allowed.numerics = options.numerics;
   type_verify(tensor_spec(), outputs);
-  const schedule::Prepared prepared = schedule::prepare(schedule::recognize(outputs), allowed);
+  const schedule::Arranged arranged = schedule::arrange(schedule::recognize(outputs), allowed);
+  const schedule::Prepared prepared = schedule::prepare(arranged.outputs, allowed);
   note(options, "prepare", tensor_spec(), prepared.outputs);
   const schedule::Schedule schedule = 
       schedule::order(schedule::schedule(prepared, options.donated), prepared.outputs, target);
@@ -99,6 +101,9 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
                                  .ops = step.ops});
   }
   express_in_given_graph(compiled.launches, prepared.origin);
+  for (Launch& launch : compiled.launches) {
+    for (Node& tensor : launch.fused) tensor = arranged.origin.contains(tensor) ? arranged.origin.at(tensor) : tensor;
+  }
   assign_buffers(schedule, prepared.outputs, compiled);
   return compiled;
 }

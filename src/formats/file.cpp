@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/mappings.h"
 
 namespace pellucid::formats {
 namespace {
@@ -84,13 +84,7 @@ std::string File::read(std::uint64_t offset, std::size_t size) const {
 }
 
 std::shared_ptr<std::byte> File::map(std::uint64_t offset, std::size_t size) const {
-  const std::size_t lead = offset % ::sysconf(_SC_PAGESIZE);
-  const std::size_t length = lead + size;
-  // Writable, so that a consumer of shared memory that writes to it gets its own page and not a signal.
-  void* start = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_.get(),
-                       static_cast<off_t>(offset - lead));
-  if (start == MAP_FAILED) return nullptr;
-  return {static_cast<std::byte*>(start) + lead, [start, length](std::byte*) { ::munmap(start, length); }};
+  return map_file(descriptor_.get(), offset, size);
 }
 
 void File::append(std::string_view bytes) {

@@ -25,7 +25,7 @@ class File {
   void read(std::uint64_t offset, std::span<std::byte> into) const;
   std::string read(std::uint64_t offset, std::size_t size) const;
 
-  /// Maps a part of the file privately, until the result is dropped. Null if the system refuses.
+  /// Maps a part of the file for reading, until the result is dropped. Null if the system refuses.
   std::shared_ptr<std::byte> map(std::uint64_t offset, std::size_t size) const;
 
   void append(std::string_view bytes);

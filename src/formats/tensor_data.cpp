@@ -38,9 +38,8 @@ Tensor read_tensor(const File& file, std::uint64_t offset, DType dtype, const Sh
     return asarray(bytes.data(), dtype, shape, {.device = options.device});
   }
 
-  // Protocol buffers align nothing, and early writers of safetensors did not pad the header.
-  const bool is_aligned = offset % size_of(dtype) == 0;
-  std::shared_ptr<std::byte> data = options.mmap && is_aligned ? file.map(offset, size) : nullptr;
+  // The data need not be aligned, which protocol buffers never are: a processor's kernels read at any address.
+  std::shared_ptr<std::byte> data = options.mmap ? file.map(offset, size) : nullptr;
   if (!data) {
     data = allocate_on_host(size);
     file.read(offset, {data.get(), size});

@@ -53,6 +53,7 @@ Handler tile_handler(Op op) {
     case Op::Consume:
     case Op::Release:
     case Op::Turn:
+    case Op::Prefetch:
     case Op::Barrier:
     case Op::MmaWait: return do_nothing;
     case Op::Launch: return launch_index;
@@ -73,6 +74,7 @@ Handler program_handler(Op op) {
     case Op::Fragment:
     case Op::View:
     case Op::EndIf:
+    case Op::Prefetch:
     case Op::SetRegisters: return do_nothing;
     case Op::Launch: return launch_index;
     case Op::If: return branch;

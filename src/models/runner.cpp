@@ -46,7 +46,9 @@ Runner::Step Runner::make_step(const std::optional<Dim>& tokens, const std::stri
       .dynamic = {{.argument = kMask, .axis = -1, .dim = {.name = "keys", .min = 1, .max = context}},
                   {.argument = kCache, .axis = 3, .dim = {.name = "capacity", .min = 1, .max = context}}},
       .integers = {{.argument = kStart, .dim = {.name = "start", .max = context - 1}}},
-      .name = name};
+      .name = name,
+      // Decoding reads the weights as they are stored, so packed ones would be a second copy.
+      .precompute = false};
   if (tokens) {
     options.dynamic.push_back({.argument = kIds, .axis = -1, .dim = *tokens});
     options.dynamic.push_back({.argument = kPositions, .axis = -1, .dim = *tokens});

@@ -29,7 +29,9 @@ inline bool is_call(const Node& node, std::string_view name) {
 }
 
 /// Whether the node is a Call whose name selects no schedule, so that a compiler needs only its definition.
-inline bool is_annotation(const Node& node) { return node.is(Op::Call) && !streamed_kind(node); }
+inline bool is_annotation(const Node& node) {
+  return node.is(Op::Call) && !streamed_kind(node) && !is_call(node, "convolution") && !is_call(node, "stored");
+}
 
 /// Replaces each of those by its definition.
 Node without_annotations(const Node& root);

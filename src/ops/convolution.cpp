@@ -16,21 +16,6 @@ namespace {
 using ir::index;
 using ir::simplify;
 
-constexpr int kFirstSpatial = 2;
-
-/// Element j of window p is element p * stride + j * dilation - before of the axis, or padding if there is none.
-struct Sweep {
-  std::int64_t stride = 1;
-  std::int64_t dilation = 1;
-  Node before;  ///< May be negative.
-  Node kernel;
-  Node windows;
-
-  [[nodiscard]] Node span() const { return simplify((kernel - 1) * dilation + 1); }
-  [[nodiscard]] Node length() const { return simplify((windows - 1) * stride + span()); }
-};
-using Sweeps = std::vector<Sweep>;
-
 Ints for_each_axis(std::string_view op, std::string_view name, const Ints& given, int axes, std::int64_t least) {
   if (given.size() > 1 && std::ssize(given) != axes) {
     fail<ValueError>("{}: the {} has {} items for {} spatial axes", op, name, given.size(), axes);
@@ -68,40 +53,6 @@ Sweeps sweeps_over(std::string_view op, const Node& x, const Nodes& kernel, cons
   return sweeps;
 }
 
-/// The elements of an axis from -before on, `length` of them, with `fill` for those that it does not have.
-Node frame(const Node& x, int axis, const Node& before, const Node& length, const Node& fill) {
-  std::vector<std::pair<Node, Node>> widths(x.rank(), {index(0), index(0)});
-  widths[axis] = {simplify(ir::maximum(before, 0)),
-                  simplify(ir::maximum(simplify(length - before - x.shape()[axis]), 0))};
-  return slice_axis(pad(x, widths, fill), axis, ir::maximum(simplify(0 - before), 0), length);
-}
-
-/// Replaces an axis by two: the element of a window, and the window.
-Node unfold(const Node& x, int axis, const Sweep& sweep, const Node& fill) {
-  const auto split = [&](const Node& from, const Node& outer, const Node& inner) {
-    Nodes shape = with_extent(from.shape(), axis, inner);
-    shape.insert(shape.begin() + axis, outer);
-    return reshape(from, shape);
-  };
-  const Node length = sweep.length();
-  const Node line = frame(x, axis, sweep.before, length, fill);
-  if (sweep.dilation == 1 && sweep.kernel == index(sweep.stride)) {
-    return move_axis(split(line, sweep.windows, sweep.kernel), axis, axis + 1);
-  }
-  Node rows = unsqueeze(line, axis);
-  if (!is_one(sweep.kernel)) {
-    // In rows that are `dilation` longer than the repeating line, each starts that much later in it.
-    const Node pitch = simplify(length + sweep.dilation);
-    const Node copies = simplify(sweep.kernel + 2);
-    const Node repeated = reshape(broadcast_to("unfold", rows, with_extent(rows.shape(), axis, copies)),
-                                  with_extent(x.shape(), axis, ir::product({copies, length})));
-    rows = split(slice_axis(repeated, axis, index(0), ir::product({sweep.kernel, pitch})), sweep.kernel, pitch);
-  }
-  Ints steps(rows.rank(), 1);
-  steps[axis + 1] = sweep.stride;
-  return slice(rows, Nodes(rows.rank(), index(0)), with_extent(rows.shape(), axis + 1, sweep.windows), steps);
-}
-
 /// [channels, kernel..., batch, windows...]
 Node windows_of(Node x, const Sweeps& sweeps, const Node& fill) {
   const int axes = static_cast<int>(sweeps.size());
@@ -111,19 +62,6 @@ Node windows_of(Node x, const Sweeps& sweeps, const Node& fill) {
   order.push_back(0);
   for (int i = 0; i < axes; ++i) order.push_back(kFirstSpatial + 2 * i + 1);
   return permute(x, order);
-}
-
-Nodes spatial(const Node& x) { return {x.shape().begin() + kFirstSpatial, x.shape().end()}; }
-
-Nodes joined(Nodes first, const Nodes& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-Nodes counts_of(const Sweeps& sweeps) {
-  Nodes counts;
-  for (const Sweep& sweep : sweeps) counts.push_back(sweep.windows);
-  return counts;
 }
 
 Node swap_leading(const Node& x) { return move_axis(x, 0, 1); }
@@ -136,38 +74,41 @@ Node swap_in_groups(const Node& x, std::int64_t groups) {
                  joined({simplify(b * groups), a}, spatial(x)));
 }
 
-/// `x` written into a buffer of zeros that holds every window, with the sweeps changed to fit. Each element is read
-/// once for each place in the kernel, so it is better stored than recomputed behind a test for the border.
-Node with_stored_padding(const Node& x, Sweeps& sweeps) {
-  Nodes shape = x.shape();
-  Nodes starts(x.rank(), index(0));
-  for (int axis = kFirstSpatial; axis < x.rank(); ++axis) {
-    Sweep& sweep = sweeps[axis - kFirstSpatial];
-    starts[axis] = simplify(ir::maximum(sweep.before, 0));
-    sweep.before = simplify(sweep.before - starts[axis]);
-    shape[axis] = simplify(ir::maximum(simplify(starts[axis] + shape[axis]), simplify(sweep.length() - sweep.before)));
-  }
-  return update(broadcast_to("pad", ir::constant(x.dtype(), 0), shape), x, starts, Ints(x.rank(), 1));
-}
-
-/// Call{"convolution"}(definition, x, weight, groups, and the stride, dilation and padding of each axis). The operands
-/// have one type, and the result is wide.
-Node correlate(const Node& x, const Node& weight, const Sweeps& sweeps, std::int64_t groups) {
+/// The sums of a convolution, in primitives.
+Node window_products(const Node& x, const Node& weight, const Sweeps& sweeps, std::int64_t groups) {
   const Node& batch = x.shape()[0];
   const Node& outputs = weight.shape()[0];
   const Nodes counts = counts_of(sweeps);
   const Node inner = ir::product(joined({weight.shape()[1]}, spatial(weight)));
   Sweeps inside = sweeps;
-  const Node padded = with_stored_padding(x, inside);
+  const Node padded = with_stored_padding(x, kFirstSpatial, inside);
   const Node windows = reshape(windows_of(padded, inside, ir::constant(x.dtype(), 0)),
                                {index(groups), inner, ir::product(joined({batch}, counts))});
   const Node filters = reshape(weight, {index(groups), simplify(outputs / groups), inner});
-  const Node product = wide_matmul("convolution", filters, windows);
-  Nodes sources{swap_leading(reshape(product, joined({outputs, batch}, counts))), x, weight, index(groups)};
-  for (const Sweep& sweep : sweeps) {
+  return swap_leading(reshape(wide_matmul("convolution", filters, windows), joined({outputs, batch}, counts)));
+}
+
+Node call_of(const Node& definition, const Correlation& what) {
+  Nodes sources{definition, what.x, what.other, index(what.groups)};
+  for (const Sweep& sweep : what.sweeps) {
     sources.insert(sources.end(), {index(sweep.stride), index(sweep.dilation), sweep.before});
   }
-  return {Op::Call, product.dtype(), std::move(sources), std::string("convolution")};
+  sources.push_back(index(what.gives_weight ? 1 : 0));
+  return {Op::Call, definition.dtype(), std::move(sources), std::string("convolution")};
+}
+
+Node correlate(const Node& x, const Node& weight, const Sweeps& sweeps, std::int64_t groups) {
+  return call_of(window_products(x, weight, sweeps, groups), {x, weight, groups, sweeps});
+}
+
+/// The gradient of the weight. The batch is what is summed over, so it takes the place of the channels.
+Node correlate_samples(const Node& x, const Node& seed, const Sweeps& sweeps, std::int64_t groups) {
+  Sweeps over_kernel;
+  for (const Sweep& sweep : sweeps)
+    over_kernel.push_back({sweep.dilation, sweep.stride, sweep.before, sweep.windows, sweep.kernel});
+  const Node samples = swap_leading(swap_in_groups(swap_leading(x), groups));
+  return call_of(swap_leading(window_products(samples, swap_leading(seed), over_kernel, groups)),
+                 {x, seed, groups, sweeps, true});
 }
 
 /// Puts step - 1 zeros after each element of an axis.
@@ -176,17 +117,61 @@ Node spread_out(const Node& x, int axis, std::int64_t step) {
   return reshape(padded, with_extent(x.shape(), axis, simplify(x.shape()[axis] * step)));
 }
 
+/// `shape` with one extent replaced by two.
+Nodes split_extent(const Nodes& shape, int axis, const Node& outer, const Node& inner) {
+  Nodes result = with_extent(shape, axis, inner);
+  result.insert(result.begin() + axis, outer);
+  return result;
+}
+
 /// The transpose of the correlation that sweeps an input of these extents.
+///
+/// With a stride s, result q * s + p meets only the weights at t * s + p. So each phase p is a transposed correlation
+/// without a stride, and phases that have equally many weights are the channels of one. No zero is multiplied.
 Node correlate_transposed(Node y, const Node& weight, Sweeps sweeps, const Nodes& extents, std::int64_t groups) {
-  std::vector<int> axes(sweeps.size());
-  std::iota(axes.begin(), axes.end(), kFirstSpatial);
-  for (std::size_t i = 0; i < sweeps.size(); ++i) {
-    Sweep& sweep = sweeps[i];
-    y = spread_out(y, axes[i], std::exchange(sweep.stride, 1));
-    sweep.before = simplify(sweep.span() - 1 - sweep.before);
-    sweep.windows = extents[i];
+  const auto has_phases = [](const Sweep& sweep) {
+    return sweep.stride > 1 && sweep.dilation == 1 && sweep.kernel.is(Op::Const) && sweep.before.is(Op::Const) &&
+           sweep.before.number() >= 0;
+  };
+  const auto strided = std::ranges::find_if(sweeps, has_phases);
+  if (strided == sweeps.end()) {
+    std::vector<int> axes(sweeps.size());
+    std::iota(axes.begin(), axes.end(), kFirstSpatial);
+    for (std::size_t i = 0; i < sweeps.size(); ++i) {
+      Sweep& sweep = sweeps[i];
+      y = spread_out(y, axes[i], std::exchange(sweep.stride, 1));
+      sweep.before = simplify(sweep.span() - 1 - sweep.before);
+      sweep.windows = extents[i];
+    }
+    return correlate(y, flip(swap_in_groups(weight, groups), axes), sweeps, groups);
   }
-  return correlate(y, flip(swap_in_groups(weight, groups), axes), sweeps, groups);
+
+  const auto number = static_cast<int>(strided - sweeps.begin());
+  const int axis = kFirstSpatial + number;
+  const std::int64_t stride = strided->stride;
+  const std::int64_t kernel = strided->kernel.number();
+  const std::int64_t before = strided->before.number();
+  const Nodes coarse = with_extent(extents, number, simplify(ir::ceil_div(extents[number] + before % stride, stride)));
+  const Node& channels = weight.shape()[1];
+  const auto phases = [&](std::int64_t first, std::int64_t count, std::int64_t taps) {
+    const Nodes shape = joined({y.shape()[0], index(groups), index(count), channels}, coarse);
+    if (taps == 0) return broadcast_to("convolution", ir::constant(widened(y.dtype()), 0), shape);
+    const Node rows = reshape(frame(weight, axis, index(0), index(taps * stride), ir::constant(y.dtype(), 0)),
+                              split_extent(weight.shape(), axis, index(taps), index(stride)));
+    const Node stacked =
+        reshape(move_axis(slice_axis(rows, axis + 1, index(first), index(count)), axis + 1, 1),
+                with_extent(with_extent(weight.shape(), axis, index(taps)), 1, simplify(channels * count)));
+    sweeps[number] = {1, 1, index(before / stride), index(taps), y.shape()[axis]};
+    return reshape(correlate_transposed(y, stacked, sweeps, coarse, groups), shape);
+  };
+  const std::int64_t longer = kernel % stride;
+  Nodes parts;
+  if (longer != 0) parts.push_back(phases(0, longer, kernel / stride + 1));
+  parts.push_back(phases(longer, stride - longer, kernel / stride));
+  const Node whole = reshape(move_axis(concat("convolution", parts, 2), 2, axis + 2),
+                             joined({y.shape()[0], simplify(channels * groups)},
+                                    with_extent(coarse, number, simplify(coarse[number] * stride))));
+  return slice_axis(whole, axis, index(before % stride), extents[number]);
 }
 
 /// Checks what both kinds of convolution need, and gives the type that the operands meet in.
@@ -307,22 +292,25 @@ Node average_pool(std::string_view op, const Node& x, const Pooling& pooling) {
   return convert(total / convert(count, total.dtype()), dtype);
 }
 
-std::pair<Node, Node> convolution_gradients(const Node& call, const Node& seed) {
-  const Node& x = call[1];
-  const Node& weight = call[2];
-  const std::int64_t groups = call[3].number();
-  Sweeps sweeps;
-  Sweeps over_kernel;
-  for (int axis = kFirstSpatial, at = 4; axis < x.rank(); ++axis, at += 3) {
-    const Sweep sweep{call[at].number(), call[at + 1].number(), call[at + 2], weight.shape()[axis], call.shape()[axis]};
-    over_kernel.push_back({sweep.dilation, sweep.stride, sweep.before, sweep.windows, sweep.kernel});
-    sweeps.push_back(sweep);
+Correlation correlation_of(const Node& call) {
+  Correlation what{call[1], call[2], call[3].number(), {}, call.sources().back().number() != 0};
+  const Node& weight = what.gives_weight ? call : call[2];
+  const Node& result = what.gives_weight ? call[2] : call;
+  for (int axis = kFirstSpatial, at = 4; axis < call.rank(); ++axis, at += 3) {
+    what.sweeps.push_back(
+        {call[at].number(), call[at + 1].number(), call[at + 2], weight.shape()[axis], result.shape()[axis]});
   }
+  return what;
+}
+
+std::pair<Node, Node> convolution_gradients(const Node& call, const Node& seed) {
+  const auto [x, other, groups, sweeps, gives_weight] = correlation_of(call);
   const Node narrow = convert(seed, x.dtype());
-  // For the weight, the batch is what is summed over, so it takes the place of the channels.
-  const Node samples = swap_leading(swap_in_groups(swap_leading(x), groups));
-  return {convert(correlate_transposed(narrow, weight, sweeps, spatial(x), groups), x.dtype()),
-          convert(swap_leading(correlate(samples, swap_leading(narrow), over_kernel, groups)), x.dtype())};
+  const Node& weight = gives_weight ? narrow : other;
+  const Node& result = gives_weight ? other : narrow;
+  return {convert(correlate_transposed(result, weight, sweeps, spatial(x), groups), x.dtype()),
+          convert(gives_weight ? correlate(x, weight, sweeps, groups) : correlate_samples(x, result, sweeps, groups),
+                  x.dtype())};
 }
 
 }  // namespace pellucid::ops

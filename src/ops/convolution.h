@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "ops/check.h"
+#include "ops/windows.h"
 
 /// Convolution and pooling of [batch, channels, spatial axes...], with PyTorch's weight layouts.
 namespace pellucid::ops {
@@ -32,8 +32,18 @@ Node transposed_convolution(std::string_view op, const Node& x, const Node& weig
 Node max_pool(std::string_view op, const Node& x, const Pooling& pooling);
 Node average_pool(std::string_view op, const Node& x, const Pooling& pooling);
 
-/// The gradients of x and of the weight, for a Call{"convolution"} whose result has the gradient `seed`. Both are such
-/// calls again.
+/// The arguments of Call{"convolution"}(definition, x, other, groups, the stride, dilation and padding of each axis,
+/// gives_weight). The operands have one type, and the result is wide.
+struct Correlation {
+  Node x;
+  Node other;  ///< The weight or, if the call gives the weight's gradient, the gradient of the convolution's result.
+  std::int64_t groups = 1;
+  Sweeps sweeps;
+  bool gives_weight = false;
+};
+Correlation correlation_of(const Node& call);
+
+/// The gradients of both operands of such a call, whose result has the gradient `seed`. They are made of such calls.
 std::pair<Node, Node> convolution_gradients(const Node& call, const Node& seed);
 
 }  // namespace pellucid::ops

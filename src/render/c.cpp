@@ -27,8 +27,11 @@ class CPrinter final : public Printer {
     require("pred", "typedef _Bool pred;");
     std::string arguments;
     for (const Node& buffer : program().buffers) {
-      arguments += fmt::format("  {0}{1}* const p{2} = buffers[{2}];\n", is_written(buffer) ? "" : "const ",
-                               type_name(buffer.type()), buffer.number());
+      // What is only read may lie in a mapped file, at any address.
+      const std::string element = type_name(buffer.type());
+      require(element + "u", fmt::format("typedef {0} {0}u __attribute__((aligned(1)));", element));
+      arguments += fmt::format("  {0}* const p{1} = buffers[{1}];\n",
+                               is_written(buffer) ? element : "const " + element + "u", buffer.number());
     }
     const std::string instructions = body();
     return fmt::format(
@@ -66,7 +69,10 @@ class CPrinter final : public Printer {
       node.is(Op::Load) ? print_load(node) : print_store(node);
     } else if (node.is(Op::Launch)) {
       alias(node, "block");
-
+    } else if (node.is(Op::Prefetch)) {
+      // As an integer, since the address may lie outside the buffer.
+      line("__builtin_prefetch((void*)((u64){} + (u64){} * {}), 0, 2);", name(node[0]), name(node[1]),
+           size_of(node[0].dtype()));
     } else if (node.is(Op::Extract)) {
       define(node, fmt::format("{}[{}]", name(node[0]), node.number()));
     } else if (node.is(Op::Vector)) {

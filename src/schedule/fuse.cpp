@@ -67,7 +67,7 @@ class Fuser {
     const Nodes live = live_tensors(graph.outputs);
     stored_.insert(outputs_.begin(), outputs_.end());
     for (const Node& node : live) {
-      if (is_write(node)) stored_.insert(node[0]);
+      if (is_write(node) && !is_fill(node[0])) stored_.insert(node[0]);
     }
     upstream_ = survey(live, stored_);
     for (auto node = live.rbegin(); node != live.rend(); ++node) visit(*node);
@@ -166,7 +166,7 @@ class Fuser {
     Use& use = fusion_.uses.emplace_back(Use{root, &cluster, cover(shape, 0, cluster.ranges, always), boolean(true)});
     use.spine = &use;
     cluster.outputs.push_back(&use);
-    if (is_write(root)) writers_[root[0]].push_back(&cluster);
+    if (is_write(root) && !is_fill(root[0])) writers_[root[0]].push_back(&cluster);
     compute(use);
     return cluster;
   }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "pellucid/base/decision.h"
+#include "schedule/packing.h"
 #include "schedule/prepare.h"
 
 namespace pellucid::schedule {
@@ -61,5 +62,8 @@ struct Fusion {
 Fusion fuse(const Prepared& graph, const std::vector<int>& donated);
 
 inline bool is_write(const ir::Node& node) { return node.is(ir::Op::Update) || node.is(ir::Op::Scatter); }
+
+/// Whether a tensor is one constant throughout. Each write to it fills memory of its own, which costs less than a copy.
+inline bool is_fill(const ir::Node& node) { return under_views(node).is(ir::Op::Const); }
 
 }  // namespace pellucid::schedule

@@ -8,6 +8,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
+#include "schedule/packing.h"
 #include "schedule/relayout.h"
 #include "schedule/split.h"
 #include "schedule/survey.h"
@@ -61,6 +62,7 @@ class Preparer {
   Node rewrite(const Node& node) {
     if (node.is(Op::Device))
       fail<ValueError>("compile: a graph lies on one device, and cannot place a tensor on {}", node.as<std::string>());
+    if (is_stored(node)) result_.stored.insert(node[0]);
     if (node.is(Op::Call)) return ops::streamed_kind(node) ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
     if (!node.is(Op::Reduce)) return node;

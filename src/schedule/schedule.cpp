@@ -63,15 +63,16 @@ class Emitter {
 
   Step copy(const Node& from, const Node& to) {
     const Node at = range(0, product(from.shape()));
-    const Node value = load(address(buffer(from), at));
+    const Node value = is_fill(from) ? under_views(from) : load(address(buffer(from), at));
     step_.fused = {to};
-    step_.ops = {"copy"};
+    step_.ops = {is_fill(from) ? "fill" : "copy"};
     step_.decisions = {{.site = "in_place",
                         .op = std::string(name_of(to.op())),
                         .chose = "a copy",
                         .instead_of = "writing in place",
                         .because = "the old value is still needed",
                         .slow_path = true}};
+    if (is_fill(from)) step_.decisions.clear();
     return finish("copy", statement(Op::Group, {store(address(output(to), at), value)}), {at});
   }
 

@@ -167,6 +167,7 @@ BufferPtr share_buffer(const Tensor& x) {
     contents.shared = true;
     cell.store(contents);
   }
+  buffer_of(contents.node)->note_write();
   return buffer_of(contents.node);
 }
 

@@ -82,7 +82,7 @@ struct JitCache::State {
     const std::lock_guard only_one(capturing);
     if (ReplayPtr found = find(arguments, key)) return found;
     drop_stale();
-    auto replay = std::make_shared<const Replay>(Capture::run(arguments, options, body), options.name, std::string(key),
+    auto replay = std::make_shared<const Replay>(Capture::run(arguments, options, body), options, std::string(key),
                                                  current_numerics());
     const CellLock lock;
     replays.push_back(replay);
@@ -102,7 +102,7 @@ std::optional<JitCache::Values> JitCache::call(std::span<const Argument> argumen
   if (is_capturing() || ops::is_differentiating()) return std::nullopt;
   Values results;
   if (mode == Mode::Compile) {
-    state_->find_or_capture(arguments, key, body)->executable();
+    state_->find_or_capture(arguments, key, body)->compile();
     return results;
   }
   Replay::Outcome outcome = Replay::Outcome::Changed;

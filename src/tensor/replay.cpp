@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "pellucid/device/backend.h"
 #include "tensor/builder.h"
 #include "tensor/canonical.h"
 #include "tensor/evaluate.h"
@@ -33,6 +34,10 @@ bool tensor_fits(const Contents& stand_in, const Contents& actual) {
   return &shape == &stand_in.node.shape() || std::ranges::equal(shape, stand_in.node.shape(), fits);
 }
 
+bool is_exposed(const Contents& contents) {
+  return contents.shared && contents.node.is(Op::Buffer) && !is_writable(contents.node);
+}
+
 }  // namespace
 
 /// The state of one call.
@@ -41,14 +46,15 @@ struct Replay::Call {
   std::vector<std::int64_t> sizes;  ///< The value of each source.
   std::vector<BufferPtr> inputs;
   std::vector<std::size_t> to_copy;  ///< Donated inputs that something else holds.
+  std::vector<int> exposed;          ///< Inputs that another library may write.
   std::vector<Cell*> pending;
   ir::Bindings bindings;
   /// Of the written cells, in order. It ends first, since dropping an input may wait for a thread that waits for it.
   Claim claim;
 };
 
-Replay::Replay(Trace trace, std::string name, std::string key, const Numerics& callers_policy)
-    : trace_(std::move(trace)), name_(std::move(name)), key_(std::move(key)), callers_policy_(callers_policy) {
+Replay::Replay(Trace trace, const JitOptions& options, std::string key, const Numerics& callers_policy)
+    : trace_(std::move(trace)), name_(options.name), key_(std::move(key)), callers_policy_(callers_policy) {
   argument_count_ = std::ranges::count(trace_.variables, nullptr, &Variable::cell);
   std::vector<const Contents*> values;
   for (const Contents& result : trace_.results) values.push_back(&result);
@@ -59,6 +65,7 @@ Replay::Replay(Trace trace, std::string name, std::string key, const Numerics& c
   choose_device(values);
   find_sources();
   build_graph(values);
+  if (options.precompute) find_constants();
   for (const ops::Assumption& assumption : trace_.assumptions)
     assumptions_.push_back(scalars_.add(assumption.condition));
   for (const Node& result : trace_.integer_results) integer_results_.push_back(scalars_.add(result));
@@ -167,6 +174,27 @@ void Replay::build_graph(const std::vector<const Contents*>& values) {
   }
 }
 
+void Replay::find_constants() {
+  std::vector<int> slots;
+  for (int slot = 0; slot < std::ssize(inputs_); ++slot) {
+    const Input& input = inputs_[slot];
+    const CellPtr& cell = input.constant ? nullptr : trace_.variables[input.variable].cell;
+    if (input.constant || (cell && std::ranges::count(written_, input.variable) == 0 && !is_exposed(cell->load())))
+      slots.push_back(slot);
+  }
+  if (slots.empty() || device_->backend().traits().evaluates_graphs) return;
+  precomputed_ = std::make_unique<Precomputed>(
+      Precomputed::Source{name_, graph_, device_, options_, origins_, static_cast<int>(inputs_.size()), slots});
+}
+
+void Replay::compile() const {
+  if (precomputed_) {
+    precomputed_->compile();
+  } else {
+    executable();
+  }
+}
+
 const Executable& Replay::executable() const {
   const std::lock_guard lock(compiling_);
   if (!executable_) executable_ = make_executable(graph_, *device_, options_);
@@ -232,7 +260,9 @@ Replay::Outcome Replay::gather(const CellLock& lock, Arguments arguments, Call& 
       call.inputs.push_back(input.constant);
       continue;
     }
-    const Node& node = cell_of(input.variable, arguments).contents.node;
+    const Contents& contents = cell_of(input.variable, arguments).contents;
+    const Node& node = contents.node;
+    if (precomputed_ && is_exposed(contents)) call.exposed.push_back(static_cast<int>(call.inputs.size()));
     if (input.donated && (node.use_count() != 1 || !is_writable(node))) call.to_copy.push_back(call.inputs.size());
     call.inputs.push_back(buffer_of(node));
   }
@@ -294,14 +324,19 @@ Contents Replay::contents_for(const Output& output, const Call& call, const std:
 }
 
 Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) const {
-  const Executable* compiled = graph_.size() > 0 ? &executable() : nullptr;
+  Precomputed::ProgramPtr program = precomputed_ ? precomputed_->compile() : nullptr;
+  const Executable* compiled = !program && graph_.size() > 0 ? &executable() : nullptr;
   Call call;
   if (const Outcome outcome = prepare(arguments, call); outcome != Outcome::Done) return outcome;
   for (const std::size_t slot : call.to_copy) {
     note_copy(name_, cell_of(inputs_[slot].variable, arguments).contents.node);
     call.inputs[slot] = copy_of(*call.inputs[slot], *device_);
   }
-  const OriginsScope origins(origins_.get());
+  if (program) {
+    program = precomputed_->complete(call.inputs, call.exposed);
+    compiled = program->executable.get();
+  }
+  const OriginsScope origins(program ? program->origins.get() : origins_.get());
   const auto buffers = compiled != nullptr ? compiled->run(call.inputs, call.bindings) : std::vector<BufferPtr>();
 
   const std::size_t count = outputs_.size() - written_.size();
@@ -324,7 +359,9 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
 Replay::Outcome Replay::bind(Arguments arguments, BoundGraph& graph) const {
   Call call;
   const Outcome outcome = prepare(arguments, call);
-  graph = {graph_, device_, options_, std::move(call.inputs), std::move(call.bindings), origins_};
+  Precomputed::Program program{graph_, nullptr, origins_};
+  if (precomputed_ && outcome == Outcome::Done) program = *precomputed_->complete(call.inputs, call.exposed);
+  graph = {program.graph, device_, options_, std::move(call.inputs), std::move(call.bindings), program.origins};
   return outcome;
 }
 

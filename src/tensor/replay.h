@@ -3,6 +3,7 @@
 #include "device/formulas.h"
 #include "pellucid/tensor/graph.h"
 #include "tensor/capture.h"
+#include "tensor/precomputed.h"
 
 namespace pellucid {
 
@@ -11,7 +12,7 @@ class Replay {
  public:
   using Arguments = std::span<const JitCache::Argument>;
 
-  Replay(Trace trace, std::string name, std::string key, const Numerics& callers_policy);
+  Replay(Trace trace, const JitOptions& options, std::string key, const Numerics& callers_policy);
 
   /// Whether the function must be captured anew: it kept a tensor that it made, or a handle has let go of one that it
   /// captured.
@@ -26,7 +27,7 @@ class Replay {
   };
   Outcome run(Arguments arguments, JitCache::Values& results) const;
   Outcome bind(Arguments arguments, BoundGraph& graph) const;
-  const Executable& executable() const;
+  void compile() const;
 
  private:
   using Registers = Formulas::Values;
@@ -61,8 +62,10 @@ class Replay {
   void choose_device(const std::vector<const Contents*>& values);
   void find_sources();
   void build_graph(const std::vector<const Contents*>& values);
+  void find_constants();
   ir::Node hoist_scalars(const ir::Node& graph);
 
+  const Executable& executable() const;
   [[nodiscard]] Cell& cell_of(int variable, Arguments arguments) const;
   Outcome prepare(Arguments arguments, Call& call) const;
   Outcome gather(const CellLock& lock, Arguments arguments, Call& call) const;
@@ -89,6 +92,8 @@ class Replay {
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;  ///< The results, and then the writes.
   std::vector<int> written_;     ///< The variable of each write.
+
+  std::unique_ptr<Precomputed> precomputed_;  ///< Null if no input is constant.
 
   mutable std::mutex compiling_;
   mutable ExecutablePtr executable_;
