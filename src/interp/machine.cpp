@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ir/windows.h"
 #include "pellucid/ir/text.h"
 #include "pellucid/target/tables.h"
 
@@ -112,12 +113,21 @@ void Machine::for_each_in_box(const BoundView& view, const Thread& thread, std::
   if (rank < 2 || origin.size() != rank || view.strides.size() != rank) {
     fail<ValueError>("{} takes one coordinate for each of its two or more axes", summary(view.node));
   }
+  const std::optional<ir::WindowSweeps> sweeps = ir::sweeps_of(view.node);
+  Ints start(rank);
   for (int row = 0; row < rows; ++row) {
+    for (std::size_t axis = 0; axis < rank; ++axis) start[axis] = thread.integer(origin[axis]);
+    start[rank - 2] += row;
+    if (sweeps) {
+      const auto& [height, width] = *sweeps;
+      const std::int64_t line = start[2] / width.windows;
+      start = {line / height.windows, height.element(line % height.windows, start[0]),
+               width.element(start[2] % width.windows, start[1]), start[3]};
+    }
     for (int column = 0; column < columns; ++column) {
       std::optional<std::int64_t> at = view.offset;
       for (std::size_t axis = 0; axis < rank && at; ++axis) {
-        const std::int64_t x =
-            thread.integer(origin[axis]) + (axis == rank - 2 ? row : 0) + (axis == rank - 1 ? column : 0);
+        const std::int64_t x = start[axis] + (axis == rank - 1 ? column : 0);
         at = x >= 0 && x < view.extents[axis] ? std::optional(*at + x * view.strides[axis]) : std::nullopt;
       }
       visit(row, column, at);

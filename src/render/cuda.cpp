@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ir/windows.h"
 #include "pellucid/ir/build.h"
 #include "render/cuda_fragments.h"
 #include "render/render.h"
@@ -232,11 +233,28 @@ class CudaPrinter final : public CudaFragmentPrinter {
     const bool loads = node.is(Op::BulkLoad);
     Strings inputs{input(shared(node[0])), fmt::format(R"("l"({}))", name(node[1]))};
     if (loads) inputs.push_back(input(shared(node[2])));
-    Strings coordinates;
+    const auto operand = [&](std::string constraint) {
+      inputs.push_back(std::move(constraint));
+      return fmt::format("%{}", inputs.size() - 1);
+    };
     // PTX lists the innermost coordinate first.
-    for (std::size_t i = node.size(); i-- > (loads ? 3U : 2U);) {
-      coordinates.push_back(fmt::format("%{}", inputs.size()));
-      inputs.push_back(input(name(node[i])));
+    Strings coordinates;
+    std::string taps;
+    if (const std::optional<WindowSweeps> sweeps = sweeps_of(node[1])) {
+      coordinates.push_back(operand(input(name(node[6]))));
+      std::string window = fmt::format("(u32){}", name(node[5]));
+      Strings offsets;
+      for (const int axis : {1, 0}) {
+        const WindowSweep& sweep = sweeps->at(axis);
+        coordinates.push_back(
+            operand(input(fmt::format("({} % {} * {} - {})", window, sweep.windows, sweep.stride, sweep.before))));
+        offsets.push_back(operand(fmt::format(R"("h"((u16)({} * {})))", name(node[3 + axis]), sweep.dilation)));
+        window += fmt::format(" / {}", sweep.windows);
+      }
+      coordinates.push_back(operand(input("(" + window + ")")));
+      taps = fmt::format(", {{{}}}", joined(offsets));
+    } else {
+      for (std::size_t i = node.size(); i-- > (loads ? 3U : 2U);) coordinates.push_back(operand(input(name(node[i]))));
     }
     const std::string copy = fmt::format("cp.async.bulk.tensor.{}d", coordinates.size());
     const std::string box = fmt::format("[%1, {{{}}}]", joined(coordinates));
@@ -247,8 +265,8 @@ class CudaPrinter final : public CudaFragmentPrinter {
     const bool to_all = node.number() > 1;
     const std::string receivers = to_all ? fmt::format(", %{}", inputs.size()) : "";
     if (to_all) inputs.push_back(fmt::format(R"("h"((u16){}))", (1 << node.number()) - 1));
-    effect(fmt::format("{}.shared::cluster.global.mbarrier::complete_tx::bytes{} [%0], {}, [%2]{};", copy,
-                       to_all ? ".multicast::cluster" : "", box, receivers),
+    effect(fmt::format("{}.shared::cluster.global{}.mbarrier::complete_tx::bytes{} [%0], {}, [%2]{}{};", copy,
+                       taps.empty() ? "" : ".im2col", to_all ? ".multicast::cluster" : "", box, taps, receivers),
            inputs);
   }
 

@@ -1,3 +1,4 @@
+#include "ir/windows.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
@@ -24,8 +25,9 @@ bool is_local_address(const Node& n) { return is_address_in(n, Op::Local); }
 /// Whether the Local address and the View of a bulk copy agree, and a coordinate for each axis follows `first` sources.
 bool copies_box(const Node& n, std::size_t first) {
   const auto* box = argument<ViewInfo>(n[1]);
-  return is_void(n) && box != nullptr && box->box_rows >= 1 && box->box_columns >= 1 && n[1].size() == 4 &&
-         n[0].dtype() == n[1][0].dtype() && n.size() == first + n[1][2].size();
+  return is_void(n) && box != nullptr && box->box_rows >= 1 && box->box_columns >= 1 &&
+         (n[1].size() == 4 || (n.is(Op::BulkLoad) && sweeps_of(n[1]))) && n[0].dtype() == n[1][0].dtype() &&
+         n.size() == first + n[1][2].size();
 }
 
 bool is_atomic(const Node& n) {

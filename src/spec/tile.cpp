@@ -1,3 +1,4 @@
+#include "ir/windows.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
 
@@ -7,7 +8,7 @@ namespace {
 
 bool is_tile(const Node& n) { return n.is(Op::Tile) && argument<TileInfo>(n) != nullptr; }
 
-bool is_view(const Node& n) { return n.is(Op::View) && n.size() == 4; }
+bool is_view(const Node& n) { return n.is(Op::View) && (n.size() == 4 || sweeps_of(n)); }
 
 bool has_digits(const Layout& layout) {
   const auto is_digit = [](const Digit& x) { return x.axis >= Digit::kReplicated && x.axis <= 1 && x.extent >= 1; };
@@ -82,7 +83,7 @@ Rules tile_rules() {
       require("a copy in fills a shared tile from a view of its type", {Op::CopyIn},
               [](const Node& n) { return copies(n, Space::Shared) && has_number(n, 1); }),
       require("a copy out writes a register tile to a view of its type", {Op::CopyOut},
-              [](const Node& n) { return copies(n, Space::Registers); }),
+              [](const Node& n) { return copies(n, Space::Registers) && !sweeps_of(n[1]); }),
       require("fragments are unpacked into a register tile of their type and layout", {Op::Unpack}, unpacks),
       require("a wait for products names tiles", {Op::MmaWait},
               [](const Node& n) { return is_void(n) && has_number(n, 0) && takes(n, {}, is_tile); }),
@@ -94,8 +95,8 @@ Rules tile_rules() {
 SpecRule view_rule() {
   return require(
       "a view has a stride for each of two or more extents, and the last is 1", {Op::View}, [](const Node& n) {
-        return argument<ViewInfo>(n) != nullptr &&
-               takes(n, {is<Op::Param>, is_whole, is_coordinates, is_coordinates}) && n[2].size() >= 2 &&
+        return argument<ViewInfo>(n) != nullptr && is_view(n) &&
+               takes(n, {is<Op::Param>, is_whole, is_coordinates}, is_coordinates) && n[2].size() >= 2 &&
                n[2].size() == n[3].size() && n[3].sources().back().bounds() == Bounds{1, 1} && n.ranges() == 0;
       });
 }

@@ -3,6 +3,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "tile/chain.h"
 #include "tile/contraction.h"
+#include "tile/convolution.h"
 #include "tile/map_reduce.h"
 #include "tile/ordered.h"
 #include "tile/streaming.h"
@@ -25,7 +26,9 @@ Tiled build(const Node& kernel, int slots, const Target& target, const Planner& 
   if (kernel.as<std::string>() == "chain" && !reductions.empty()) return chain(kernel, target, planner);
   if (reductions.size() == 1) {
     const Nodes ranges(kernel.sources().begin() + 1, kernel.sources().end());
-    if (auto product = find_contraction(reductions[0], ranges, kernel[0])) {
+    std::optional<Contraction> product = find_convolution(reductions[0], ranges, kernel[0], target);
+    if (!product) product = find_contraction(reductions[0], ranges, kernel[0]);
+    if (product) {
       if (std::optional<Tiled> tiled = contract(*std::move(product), target, planner)) return *std::move(tiled);
     }
   }

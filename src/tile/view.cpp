@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/windows.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -12,6 +13,11 @@ namespace pellucid::tile {
 using namespace ir;
 
 Node StridedView::origin(const Places& places, const Node& row, const Node& column) const {
+  if (const std::optional<WindowSweeps> sweeps = sweeps_of(view)) {
+    const Nodes at = unflatten(column, Nodes{index((*sweeps)[0].taps), index((*sweeps)[1].taps),
+                                             depth / ((*sweeps)[0].taps * (*sweeps)[1].taps)});
+    return tuple({at[0], at[1], row, at[2]});
+  }
   Nodes coordinates;
   for (const Node& range : batch) coordinates.push_back(std::ranges::find(places, range, &Place::range)->coordinate);
   coordinates.push_back(transposed ? column : row);
@@ -21,6 +27,7 @@ Node StridedView::origin(const Places& places, const Node& row, const Node& colu
 
 std::optional<StridedView> find_view(const Node& access, const Nodes& batch, const Node& row, const Node& column,
                                      const CopyEngine& engine) {
+  if (access.is(Op::View)) return StridedView{.view = access, .depth = column[0]};
   const Node& plain = access.is(Op::Cast) ? access[0] : access;
   const bool ungated = (plain.is(Op::Load) && plain.size() == 1) || (plain.is(Op::Store) && plain.size() == 2);
   if (!engine || !ungated || reads_memory(plain[0])) return std::nullopt;

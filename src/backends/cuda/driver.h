@@ -106,6 +106,9 @@ struct KernelNodeParams {
   F(cuGraphExecKernelNodeSetParams, "_v2", Handle, Handle, const KernelNodeParams*)                           \
   F(cuGraphExecDestroy, "", Handle)                                                                           \
   F(cuGraphLaunch, "", Handle, Handle)                                                                        \
+  F(cuTensorMapEncodeIm2col, "", TensorMap*, int, std::uint32_t, void*, const std::uint64_t*,                 \
+    const std::uint64_t*, const int*, const int*, std::uint32_t, std::uint32_t, const std::uint32_t*, int,    \
+    int, int, int)                                                                                            \
   F(cuTensorMapEncodeTiled, "", TensorMap*, int, std::uint32_t, void*, const std::uint64_t*,                  \
     const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int, int)
 // clang-format on

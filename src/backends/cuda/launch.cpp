@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "base/join.h"
 #include "device/formulas.h"
+#include "ir/windows.h"
 
 namespace pellucid::cuda {
 namespace {
@@ -20,6 +21,7 @@ struct ViewPlan {
   std::vector<std::uint32_t> extents;
   std::vector<std::uint32_t> strides;
   ir::ViewInfo info;
+  std::optional<ir::WindowSweeps> sweeps;
   void* when_empty = nullptr;
 };
 
@@ -125,6 +127,7 @@ class Kernel final : public LoadedKernel {
                   .element_bytes = static_cast<std::uint64_t>(size_of(view[0].dtype())),
                   .offset = formulas_.add(view[1]),
                   .info = view.as<ir::ViewInfo>(),
+                  .sweeps = ir::sweeps_of(view),
                   .when_empty = stored ? empty.sink : empty.zeros};
     for (std::size_t axis = view[2].size(); axis-- > 0;) {
       plan.extents.push_back(formulas_.add(view[2][axis]));
@@ -152,18 +155,32 @@ class Kernel final : public LoadedKernel {
                               values[view.offset].integer() * view.element_bytes;
     const std::array<std::uint32_t, kMaxViewRank> box{static_cast<std::uint32_t>(view.info.box_columns),
                                                       static_cast<std::uint32_t>(view.info.box_rows), 1, 1, 1};
-    const std::array<std::uint32_t, kMaxViewRank> steps{1, 1, 1, 1, 1};
+    std::array<std::uint32_t, kMaxViewRank> steps{1, 1, 1, 1, 1};
 
     const Driver& driver = context_->driver();
-    const Status status = driver.cuTensorMapEncodeTiled.pointer(
-        &map, map_type(view.element_bytes), static_cast<std::uint32_t>(rank), start, extents.data(), &strides[1],
-        box.data(), steps.data(), kInterleaveNone, map_swizzle(view.info.swizzle), kPromote128, kFillZeros);
+    const auto encode_by = [&](const auto& function, auto... shape) {
+      return function.pointer(&map, map_type(view.element_bytes), static_cast<std::uint32_t>(rank), start,
+                              extents.data(), &strides[1], shape..., steps.data(), kInterleaveNone,
+                              map_swizzle(view.info.swizzle), kPromote128, kFillZeros);
+    };
+    // How far the first and the last window start from the two ends of the width, and of the height.
+    std::array<int, 2> lower{};
+    std::array<int, 2> upper{};
+    for (std::size_t i = 0; view.sweeps && !empty && i < lower.size(); ++i) {
+      const ir::WindowSweep& sweep = view.sweeps->at(1 - i);
+      lower.at(i) = static_cast<int>(-sweep.before);
+      upper.at(i) = static_cast<int>(sweep.beyond(static_cast<std::int64_t>(extents.at(1 + i))));
+      steps.at(1 + i) = static_cast<std::uint32_t>(sweep.stride);
+    }
+    const Status status = view.sweeps
+                              ? encode_by(driver.cuTensorMapEncodeIm2col, lower.data(), upper.data(), box[0], box[1])
+                              : encode_by(driver.cuTensorMapEncodeTiled, box.data());
     if (status == kSuccess) return;
     std::vector<std::string> axes;
     for (std::size_t axis = rank; axis-- > 0;) {
       axes.push_back(fmt::format("{} by {} bytes, box {}", extents[axis], strides[axis], box[axis]));
     }
-    driver.check(status, fmt::format("cuTensorMapEncodeTiled for buffer {} of {} (at {}; {})", view.slot, name_, start,
+    driver.check(status, fmt::format("encoding a tensor map for buffer {} of {} (at {}; {})", view.slot, name_, start,
                                      joined(axes, "; ")));
   }
 
