@@ -15,6 +15,7 @@ dependencies:
   - cli11
   - xxhash
   - pcre2>=10.40
+  - zlib
   - libutf8proc
   - libcurl
   - libvulkan-headers

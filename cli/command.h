@@ -42,6 +42,7 @@ Command run_command();
 Command bench_command();
 Command explain_command();
 Command verify_command();
+Command tune_command();
 Command compile_command();
 Command devices_command();
 Command cache_command();

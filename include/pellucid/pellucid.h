@@ -19,5 +19,7 @@
 #include "pellucid/tensor/array.h"
 #include "pellucid/tensor/explain.h"
 #include "pellucid/tensor/gradients.h"
+#include "pellucid/tensor/kernel.h"
 #include "pellucid/tensor/names.h"
+#include "pellucid/tensor/tune.h"
 #include "pellucid/tensor/verify.h"

@@ -150,6 +150,28 @@ def custom_gradient(function: Function, rule: Function) -> Function:
     return transformed
 
 
+def checkpoint(function: Function) -> Function:
+    """`function`, except that a gradient keeps only its arguments and computes the rest again, once for each result.
+
+    It may be a module. Tensors that it captured get their gradients as usual, and dropout drops the same elements.
+    """
+
+    @functools.wraps(function, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        result = None
+
+        def flat(tensors: list[Tensor]) -> list[Tensor]:
+            nonlocal result
+            given, named = _with_tensors((args, kwargs), tensors)
+            result = function(*given, **named)
+            return _tensors_in(result)
+
+        tensors = _training.checkpoint(flat, _tensors_in((args, kwargs)))
+        return _with_tensors(result, tensors)
+
+    return transformed
+
+
 @contextlib.contextmanager
 def autocast(dtype: DType | None) -> Iterator[None]:
     """Has this thread's products, convolutions and attention round float32 operands to bfloat16 or float16.

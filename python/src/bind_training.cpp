@@ -30,6 +30,9 @@ void bind_gradients(nb::module_& training) {
   training.def("stop_gradient", &stop_gradient);
   training.def("custom_gradient", [](const std::function<Tensor(const Tensors&)>& function, const GradientRule& rule,
                                      const Tensors& inputs) { return custom_gradient(function, rule)(inputs); });
+  training.def("checkpoint", [](const nb::callable& function, const Tensors& inputs) {
+    return checkpoint([&](const Tensors& marked) { return nb::cast<Tensors>(function(marked)); })(inputs);
+  });
 
   struct Autocast {
     std::optional<AutocastScope> scope;

@@ -48,6 +48,9 @@ Node count_bytes(const Node& kernel) {
   }
   Node total = index(0);
   for (const auto& [access, bytes] : moved) total = total + bytes;
+  // A custom kernel is taken to touch each element once.
+  for (const Node& buffer : kernel.is(Op::Custom) ? find_all(kernel, Op::Param) : Nodes{})
+    total = total + buffer.shape()[0] * size_of(buffer.dtype());
   return simplify(total);
 }
 

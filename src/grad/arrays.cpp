@@ -122,29 +122,14 @@ Node reduce_gradient(const Node& node, const Node& seed) {
     const Node hit = holds_extreme(x, node);
     return only_where(hit, spread(seed / ops::reduce(Op::Add, ir::cast(hit, x.dtype()), axes), x));
   }
-  const Node zero = eq(x, 0);
-  const Node divisor = ir::where(zero, like(x, 1), x);
-  const Node zeros = ops::reduce(Op::Add, ir::cast(zero, DType::Int64), axes);
-  const Node others = only_where(eq(zeros, 1), seed * ops::reduce(Op::Mul, divisor, axes));
-  return ir::where(zero, spread(others, x), spread(seed * node, x) / divisor);
-}
-
-Node scan(Op op, const Node& x) { return {Op::Scan, x.dtype(), {x}, ir::ReduceInfo{op, {}}}; }
-
-Node sum_from_the_end(const Node& x) {
-  return ops::flip(scan(Op::Add, ops::flip(x, std::vector{-1})), std::vector{-1});
+  return product_gradient(node, seed);
 }
 
 Node scan_gradient(const Node& node, const Node& seed) {
   const Op op = node.as<ir::ReduceInfo>().op;
   if (op == Op::Add) return sum_from_the_end(seed);
   if (op != Op::Mul) fail<TypeError>("grad: a running {} has no gradient", ir::name_of(op));
-  const Node& x = node[0];
-  const Node zero = eq(x, 0);
-  const Node first_zero = zero & eq(scan(Op::Add, ir::cast(zero, DType::Int64)), 1);
-  const Node without_it = scan(Op::Mul, ir::where(first_zero, like(x, 1), x));
-  return ir::where(first_zero, sum_from_the_end(seed * without_it),
-                   sum_from_the_end(seed * node) / ir::where(zero, like(x, 1), x));
+  return running_product_gradient(node, seed);
 }
 
 }  // namespace
@@ -153,6 +138,9 @@ Node filled_like(const Node& x, double value) { return spread(like(x, value), x)
 
 Node array_gradient(const Node& node, std::size_t source, const Node& seed) {
   switch (node.op()) {
+    case Op::After: return seed;
+    case Op::Output:
+      fail<TypeError>("grad: a custom kernel has no gradient. Give it one with custom_gradient, or use stop_gradient.");
     case Op::Reshape: return ops::reshape(seed, node[0].shape());
     case Op::Expand: return expand_gradient(node, seed);
     case Op::Permute: return ops::permute(seed, ops::inverse(node.as<Ints>()));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "grad/checkpoint.h"
 #include "grad/rules.h"
 #include "ops/attention.h"
 #include "ops/calls.h"
@@ -24,7 +25,7 @@ bool has_own_rule(const Node& call) {
 
 /// The positions [first, last) of the sources that a node's gradient may flow to.
 std::pair<std::size_t, std::size_t> flows_to(const Node& node) {
-  if (!node.is(Op::Call)) return {0, node.size()};
+  if (!node.is(Op::Call)) return {0, node.is(Op::After) ? 1 : node.size()};
   return has_own_rule(node) ? std::pair{std::size_t{1}, node.size()} : std::pair{std::size_t{0}, std::size_t{1}};
 }
 
@@ -36,21 +37,7 @@ class Backward {
 
   void run(const Node& output) {
     const Nodes order = ir::toposort(output);
-    for (const Node& node : order) {
-      if (is_wanted(node) || (is_float(node.dtype()) && has_active_source(node))) seeds_.emplace(node, Node());
-    }
-    if (!seeds_.contains(output)) return;
-    contribute(output, ops::like(output, 1));
-    for (auto node = order.rbegin(); node != order.rend(); ++node) {
-      const auto found = seeds_.find(*node);
-      if (found == seeds_.end() || !found->second) continue;
-      const Node seed = std::exchange(found->second, {});
-      if (is_wanted(*node)) {
-        add(totals_.at((*node)[1]), seed);
-      } else {
-        visit(*node, seed);
-      }
-    }
+    propagate(order, output, ops::like(output, 1));
   }
 
   [[nodiscard]] Node total(const Node& variable) const {
@@ -59,6 +46,44 @@ class Backward {
   }
 
  private:
+  /// Takes a gradient of `root` back through the nodes of `order`.
+  void propagate(const Nodes& order, const Node& root, const Node& gradient) {
+    for (const Node& node : order) {
+      const bool carries = is_float(node.dtype()) || node.is(Op::Custom);
+      if (is_wanted(node) || (carries && has_active_source(node))) seeds_.emplace(node, Node());
+    }
+    if (!seeds_.contains(root)) return;
+    contribute(root, gradient);
+    for (auto node = order.rbegin(); node != order.rend(); ++node) {
+      const auto found = seeds_.find(*node);
+      if (found == seeds_.end() || !found->second) continue;
+      const Node seed = std::exchange(found->second, {});
+      if (is_wanted(*node)) {
+        add(totals_.at((*node)[1]), seed);
+      } else if (ops::is_call(*node, "checkpoint")) {
+        recompute(*node, seed);
+      } else {
+        visit(*node, seed);
+      }
+    }
+  }
+
+  /// Recurses as deep as checkpoints nest.
+  void recompute(const Node& call, const Node& seed) {
+    const Recomputation again = recomputed(call, seed);
+    propagate(again.order, again.result, seed);
+    // The pass goes on only once the weights have their gradients, so that what was recomputed can be freed.
+    Nodes weights;
+    for (const Node& node : again.shared) {
+      if (const auto found = seeds_.find(node); found != seeds_.end() && found->second)
+        weights.push_back(found->second);
+    }
+    for (const Node& input : std::span(call.sources()).subspan(1)) {
+      if (const auto found = seeds_.find(input); found != seeds_.end() && found->second)
+        found->second = after(found->second, weights);
+    }
+  }
+
   // By its number, since evaluating a part of the graph meanwhile may have rebuilt the node.
   [[nodiscard]] bool is_wanted(const Node& node) const {
     return ops::is_call(node, "variable") && totals_.contains(node[1]);

@@ -26,4 +26,10 @@ Node first_maximum_gradient(const Node& call, const Node& seed);
 /// `value` at each element of a tensor like `x`.
 Node filled_like(const Node& x, double value);
 
+/// For a Reduce and a Scan by Mul.
+Node product_gradient(const Node& node, const Node& seed);
+Node running_product_gradient(const Node& node, const Node& seed);
+/// The running sums of the last axis, backwards.
+Node sum_from_the_end(const Node& x);
+
 }  // namespace pellucid::gradient

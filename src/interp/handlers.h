@@ -23,6 +23,9 @@ Handle signal_init, signal_arrive, signal_expect, signal_wait;
 // fragments.cpp
 Handle fragment_instruction;
 
+// custom.cpp
+Handle from_lane, atomic;
+
 // async.cpp
 Handle async_copy, async_commit, async_wait;
 Handle bulk_load, bulk_store, bulk_wait, mma_fence, mma_issue, mma_commit, mma_wait;

@@ -106,6 +106,13 @@ struct Remembered {
   std::size_t values = 0;
 };
 
+/// The floats that atomics have added to one element since anything else wrote it.
+struct AtomicSum {
+  Sum sum;
+  std::int64_t terms = 0;
+  Value last;
+};
+
 /// One launch, with the cluster of blocks that is running.
 struct Machine {
   const Code& code;
@@ -120,6 +127,7 @@ struct Machine {
   Meeting cluster_meeting;
   int agents = 0;
   std::vector<Remembered> remembered;
+  std::map<std::array<std::int64_t, 3>, AtomicSum> atomic_sums;  ///< By array, block and element.
 
   [[nodiscard]] const Declared& array(const Source& source) const { return code.arrays[source.array]; }
   [[nodiscard]] Region& region(const Declared& array, Block& block);

@@ -68,6 +68,8 @@ std::optional<Conflict> Region::write(DType dtype, std::int64_t byte, const Acce
 }
 
 std::optional<Conflict> Region::note_read(Cell& cell, const Access& access) {
+  if (access.atomic) return note_atomic(cell, access);
+  if (std::optional<Conflict> conflict = unordered(cell.atomics, access)) return conflict;
   if (cell.write.time == 0) {
     if (!memory_.initialized) return Conflict{};
   } else if (!access.follows(cell.write)) {
@@ -84,14 +86,16 @@ std::optional<Conflict> Region::note_read(Cell& cell, const Access& access) {
       return std::nullopt;
     }
   }
-  push(cell, access.stamp, false);
+  push(cell.since, access.stamp, false);
   return std::nullopt;
 }
 
 std::optional<Conflict> Region::note_write(Cell& cell, const Access& access, bool same_value) {
+  if (access.atomic) return std::nullopt;  // Its read has been noted.
+  if (std::optional<Conflict> conflict = unordered(cell.atomics, access)) return conflict;
   const auto copies = [&](const Stamp& other) {
     if (!same_value) return std::optional(Conflict{other});
-    push(cell, access.stamp, true);
+    push(cell.since, access.stamp, true);
     return std::optional<Conflict>();
   };
   if (cell.write.time != 0 && !access.follows(cell.write)) return copies(cell.write);
@@ -105,13 +109,32 @@ std::optional<Conflict> Region::note_write(Cell& cell, const Access& access, boo
   return std::nullopt;
 }
 
-void Region::push(Cell& cell, const Stamp& stamp, bool wrote) {
+std::optional<Conflict> Region::note_atomic(Cell& cell, const Access& access) {
+  if (cell.write.time == 0 && !memory_.initialized) return Conflict{};
+  if (cell.write.time != 0 && !access.follows(cell.write)) return Conflict{cell.write};
+  if (std::optional<Conflict> conflict = unordered(cell.since, access)) return conflict;
+  if (cell.atomics != kNone && access.follows(links_[cell.atomics].stamp)) {
+    links_[cell.atomics].stamp = access.stamp;
+  } else {
+    push(cell.atomics, access.stamp, true);
+  }
+  return std::nullopt;
+}
+
+std::optional<Conflict> Region::unordered(std::int32_t list, const Access& access) const {
+  for (std::int32_t at = list; at != kNone; at = links_[at].next) {
+    if (!access.follows(links_[at].stamp)) return Conflict{links_[at].stamp};
+  }
+  return std::nullopt;
+}
+
+void Region::push(std::int32_t& list, const Stamp& stamp, bool wrote) {
   if (free_ == kNone) {
     free_ = static_cast<std::int32_t>(links_.size());
     links_.emplace_back();
   }
   const std::int32_t at = std::exchange(free_, links_[free_].next);
-  links_[at] = {stamp, std::exchange(cell.since, at), wrote};
+  links_[at] = {stamp, std::exchange(list, at), wrote};
 }
 
 }  // namespace pellucid::interp

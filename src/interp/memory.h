@@ -42,6 +42,7 @@ struct Access {
   std::int32_t issuer = 0;  ///< The agent whose program order it follows.
   const Clock* knows = nullptr;
   std::uint32_t settled = 0;  ///< Every time of its cluster below this one is past.
+  bool atomic = false;        ///< It needs no order with other atomics.
 
   [[nodiscard]] bool follows(const Stamp& earlier) const {
     return earlier.cluster == stamp.cluster &&
@@ -78,7 +79,8 @@ class Region {
 
   struct Cell {
     Stamp write;
-    std::int32_t since = kNone;  ///< The list of reads, and of writes of the same value, since that write.
+    std::int32_t since = kNone;    ///< The list of reads, and of writes of the same value, since that write.
+    std::int32_t atomics = kNone;  ///< The list of atomics since then.
   };
 
   struct Link {
@@ -89,7 +91,10 @@ class Region {
 
   std::optional<Conflict> note_read(Cell& cell, const Access& access);
   std::optional<Conflict> note_write(Cell& cell, const Access& access, bool same_value);
-  void push(Cell& cell, const Stamp& stamp, bool wrote);
+  std::optional<Conflict> note_atomic(Cell& cell, const Access& access);
+  /// The first access of a list that `access` does not follow.
+  [[nodiscard]] std::optional<Conflict> unordered(std::int32_t list, const Access& access) const;
+  void push(std::int32_t& list, const Stamp& stamp, bool wrote);
 
   std::vector<std::byte> owned_bytes_;
   std::vector<double> owned_radii_;

@@ -1,9 +1,11 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "interp/custom.h"
 #include "interp/handlers.h"
 #include "interp/machine.h"
 #include "interp/tensor.h"
+#include "ir/custom.h"
 #include "pellucid/ir/text.h"
 
 namespace pellucid::interp {
@@ -85,6 +87,8 @@ Handler program_handler(Op op) {
     case Op::Extract: return extract_lane;
     case Op::Shuffle: return shuffle_lanes;
     case Op::Exchange: return exchange_lanes;
+    case Op::FromLane: return from_lane;
+    case Op::Atomic: return atomic;
     case Op::Barrier: return barrier;
     case Op::TeamSync:
     case Op::TeamArrive: return team_barrier;
@@ -297,6 +301,14 @@ void run_tile(const Node& grid, const Target& target, std::span<const Memory> bu
   expect_root(grid, Op::Grid);
   const Geometry geometry{.blocks = ir::evaluate(grid[1], bindings).integer()};
   run(translate(Stage::Tile, grid, bindings), target, geometry, buffers, options.mode);
+}
+
+void run_threads(const Node& grid, int subgroup, std::span<const Memory> buffers, const ir::Bindings& bindings,
+                 const Options& options) {
+  const Geometry geometry{.blocks = ir::evaluate(grid[1], bindings).integer(),
+                          .threads = grid.as<ir::GridInfo>().threads,
+                          .local_bytes = ir::local_bytes_of(grid)};
+  run(translate(Stage::Program, grid, bindings), {.subgroup = subgroup}, geometry, buffers, options.mode);
 }
 
 void run_program(const ir::Program& program, const Target& target, std::span<const Memory> buffers,

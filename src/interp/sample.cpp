@@ -125,6 +125,7 @@ class Selector {
     switch (node.op()) {
       case Op::Expand: return keeps_extent(node[0]) ? all : Passed{};
       case Op::Reduce: return all;
+      case Op::After: return {{0, selection}};
       case Op::Permute: return {{0, {static_cast<int>(node.as<Ints>()[axis]), selection.picks}}};
       case Op::Concat: return axis != node.number() ? all : Passed{};
       case Op::Gather: return axis != node.number() ? all : Passed{{1, selection}};

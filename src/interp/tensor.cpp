@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/fail.h"
+#include "interp/custom.h"
 #include "interp/reduction.h"
 #include "interp/sample.h"
 #include "interp/strided.h"
@@ -53,7 +54,8 @@ bool sums_products(const Node& node) {
 
 Nodes operands_of(const Node& node) {
   if (sums_products(node)) return {node[0][0], node[1], node[0][1]};
-  if (node.is(Op::Call)) return {node[0]};
+  if (node.is(Op::Call) || node.is(Op::After)) return {node[0]};
+  if (node.is(Op::Output)) return {node[0].sources().begin() + 1, node[0].sources().end()};
   return node.is(Op::Bind) ? Nodes{} : node.sources();
 }
 
@@ -207,6 +209,8 @@ Strided scatter(const Task& task) {
 
 Strided call(const Task& task) { return task[0]; }
 
+Strided output(const Task& task) { return run_custom(task.node, task.operands, task.bindings, task.options); }
+
 float float_at(const std::byte* at) {
   float value = 0;
   std::memcpy(&value, at, sizeof value);
@@ -327,7 +331,10 @@ Evaluator evaluator_of(Op op) {
     case Op::Gather: return gather;
     case Op::Update: return update;
     case Op::Scatter: return scatter;
+    case Op::After:
     case Op::Call: return call;
+    case Op::Custom:  // Each of its outputs runs it.
+    case Op::Output: return output;
     case Op::Reduce: return reduce;
     case Op::Scan: return scan;
     case Op::Sort: return sort;

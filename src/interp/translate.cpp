@@ -62,6 +62,7 @@ class Emitter {
       case Op::Cast:
         if (node[0].is(Op::Index)) return sources[0];
         break;
+      case Op::Atomic:
       case Op::Store: mark_stored(sources.at(0).array); break;
       case Op::FragmentStore: mark_stored(sources.at(0).array); break;
       case Op::CheckIndex: mark_stored(sources.at(3).array); break;
@@ -183,6 +184,9 @@ class Flattener {
 
   Code run(const Node& root) && {
     if (root.ranges() != 0) fail<ValueError>("{} uses a range that nothing binds", summary(root));
+    for (const Node& node : ir::toposort(root)) {
+      if (node.is(Op::Register) || node.is(Op::Fragment)) variables_[node] = out_.emit(node, {});
+    }
     then(root);
     while (!pending_.empty()) {
       const std::function<void()> next = std::move(pending_.back());
@@ -202,7 +206,9 @@ class Flattener {
   }
 
   void statement(const Node& node) {
-    const Handler run = out_.handler(node.op());
+    // A custom kernel's threads run the ops of a program, inside the structure of a grid.
+    const bool structure = node.is(Op::Grid) || node.is(Op::Block) || node.is(Op::For);
+    const Handler run = structure && out_.code.stage == Stage::Program ? do_nothing : out_.handler(node.op());
     const std::span<const Node> sources = node.sources();
     switch (node.op()) {
       case Op::Kernel: return loops(sources.subspan(1), node[0]);
@@ -288,6 +294,7 @@ class Flattener {
 
   Source value(const Node& node, std::vector<Source> sources) {
     if (node.is(Op::Range)) return {slot_of(node)};
+    if (variables_.contains(node)) return variables_.at(node);
     if (!is_reduction(node.op())) return out_.emit(node, std::move(sources));
     if (node.is(Op::Scan) || node.is(Op::Sort)) sources = {{slot_of(node[1])}};
     std::vector<Reduction>& reductions = out_.code.reductions;
@@ -319,6 +326,7 @@ class Flattener {
   Emitter out_;
   std::vector<std::function<void()>> pending_;
   ir::NodeMap<int> range_slots_;
+  ir::NodeMap<Source> variables_;  ///< Declared once, before the first statement.
 };
 
 /// The latest listing of each node that is still in scope.

@@ -66,7 +66,7 @@ bool same_argument(const Argument& a, const Argument& b) {
 
 /// One part of the table of live nodes. A node's last reference is dropped under its shard's lock, so a lookup
 /// never finds one that is being freed.
-class Shard {
+class alignas(64) Shard {
  public:
   std::mutex mutex;
 
@@ -102,11 +102,11 @@ class Shard {
   Node::Data*& bucket(std::uint64_t hash) { return buckets_[hash & (buckets_.size() - 1)]; }
   void link(Node::Data* node) { node->next = std::exchange(bucket(node->hash), node); }
 
-  std::vector<Node::Data*> buckets_ = std::vector<Node::Data*>(64);
+  std::vector<Node::Data*> buckets_ = std::vector<Node::Data*>(8);
   std::size_t count_ = 0;
 };
 
-using Table = std::array<Shard, 16>;
+using Table = std::array<Shard, 256>;
 
 // Never destroyed, since nodes in static storage may outlive any order of destruction.
 Table& table() {
@@ -123,7 +123,7 @@ Table& table() {
   return *shards;
 }
 
-Shard& shard_of(std::uint64_t hash) { return table()[hash >> 60]; }
+Shard& shard_of(std::uint64_t hash) { return table()[hash >> 56]; }
 
 /// Drops one reference. Returns true if it was the last, and the node has left the table.
 bool drop(Node::Data* node) {

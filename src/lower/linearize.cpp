@@ -29,6 +29,7 @@ class Linearizer {
       if (node.is(Op::Store)) written_.insert(node[0][0]);
       if (node.is(Op::FragmentStore)) written_.insert(node[0][0]);
       if (is_declaration(node)) list(node, 0);
+      if (node.is(Op::Atomic)) written_.insert(node[0][0]);
     }
     run(body);
   }
@@ -52,6 +53,7 @@ class Linearizer {
       case Op::FragmentStore:
       case Op::LoadMatrices:
       case Op::MmaIssue: return memory_of(statement[0][0]);
+      case Op::Atomic: return kSharedMemory | memory_of(statement[2][0]);
       case Op::FragmentMma: return statement[0].is(Op::Fragment) ? 0 : memory_of(statement[0][0]);
       case Op::AsyncWait:
       case Op::Barrier:

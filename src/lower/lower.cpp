@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ir/custom.h"
 #include "lower/linearize.h"
 #include "lower/math.h"
 #include "lower/pipeline.h"
@@ -38,7 +39,7 @@ Program lower(const Node& grid, const Nodes& buffers, const Target& target, cons
                   .blocks = grid[1],
                   .threads = info.threads,
                   .cluster = info.cluster,
-                  .local_bytes = storage.local_bytes()};
+                  .local_bytes = std::max(storage.local_bytes(), local_bytes_of(grid))};
   std::uint64_t digest = grid.hash();
   for (const char letter : target.name) digest = digest * 31 + letter;
   for (const Node& node : program.instructions) {

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "pellucid/tensor/creation.h"
 #include "pellucid/tensor/elementwise.h"
+#include "tensor/cell.h"
 
 namespace pellucid::nn {
 namespace {
@@ -37,10 +38,19 @@ void Module::register_parameter(const std::string& name, Tensor& parameter) { ad
 void Module::register_buffer(const std::string& name, Tensor& buffer) { add({name, &buffer}); }
 
 void Module::register_module(const std::string& name, Module& child) {
-  if (&child == this || std::ranges::count(child.members(), this, &Member::child) != 0) {
+  const std::vector<Member> inside = child.members();
+  if (&child == this || std::ranges::count(inside, this, &Member::child) != 0) {
     fail<ValueError>("the module {} would contain itself", name);
   }
   add({.name = name, .child = &child});
+  for (const Member& member : inside) {
+    if (member.tensor == nullptr) continue;
+    std::string path = name + "." + member.name;
+    path.resize(path.rfind('.'));
+    Cell& cell = Cell::of(*member.tensor);
+    const CellLock lock;
+    cell.owner = std::move(path);
+  }
 }
 
 void Module::unregister(const std::string& name) {

@@ -15,6 +15,8 @@ Differentiating::~Differentiating() { --depth; }
 
 bool is_differentiating() { return depth > 0; }
 
+int differentiation_depth() { return depth; }
+
 Node named(std::string_view name, const Node& definition, Nodes arguments) {
   if (depth == 0) return definition;
   arguments.insert(arguments.begin(), definition);

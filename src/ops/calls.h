@@ -17,6 +17,8 @@ class Differentiating {
 };
 
 bool is_differentiating();
+/// How many gradients will be taken of what is built now, counting one that is being taken.
+int differentiation_depth();
 
 /// Call{name}(definition, arguments...) while differentiating, and otherwise the definition.
 Node named(std::string_view name, const Node& definition, Nodes arguments = {});

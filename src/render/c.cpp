@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "pellucid/ir/build.h"
 #include "render/printer.h"
 #include "render/render.h"
 
@@ -73,6 +74,8 @@ class CPrinter final : public Printer {
       // As an integer, since the address may lie outside the buffer.
       line("__builtin_prefetch((void*)((u64){} + (u64){} * {}), 0, 2);", name(node[0]), name(node[1]),
            size_of(node[0].dtype()));
+    } else if (node.is(Op::Atomic)) {
+      print_atomic(node);
     } else if (node.is(Op::Extract)) {
       define(node, fmt::format("{}[{}]", name(node[0]), node.number()));
     } else if (node.is(Op::Vector)) {
@@ -87,6 +90,28 @@ class CPrinter final : public Printer {
       return false;
     }
     return true;
+  }
+
+  void print_atomic(const Node& node) {
+    const Op op = node.as<ReduceInfo>().op;
+    const Type type = node[1].type();
+    const std::string at = "&" + lvalue(node[0], type);
+    const std::string old = lvalue(node[2], type);
+    const std::string& value = name(node[1]);
+    const std::string order = "__ATOMIC_RELAXED";
+    if (op == Op::Store) {
+      line("{} = __atomic_exchange_n({}, {}, {});", old, at, value, order);
+    } else if (op == Op::Eq) {
+      line("{0} = {1}; __atomic_compare_exchange_n({2}, &{0}, {3}, 0, {4}, {4});", old, name(node[3]), at, value,
+           order);
+    } else if (op == Op::Min || op == Op::Max || is_float(type.dtype)) {
+      const std::string next = scalar(binary(op, load(node[2]), node[1]), {old, value});
+      line("__atomic_load({}, &{}, {});", at, old, order);
+      line("while (!__atomic_compare_exchange({}, &{}, &({}){{{}}}, 1, {}, {})) {{}}", at, old, type_name(type), next,
+           order, order);
+    } else {
+      line("{} = __atomic_fetch_{}({}, {}, {});", old, name_of(op), at, value, order);
+    }
   }
 
   std::string converted(const std::string& value, Type to) {

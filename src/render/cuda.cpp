@@ -82,6 +82,10 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return true;
       case Op::Vector: define(node, packed(node)); return true;
       case Op::Extract: define(node, extracted(node)); return true;
+      case Op::FromLane:
+        define(node, fmt::format("__shfl_sync(~0u, {}, {})", name(node[0]), name(node[1])));
+        return true;
+      case Op::Atomic: print_atomic(node); return true;
       case Op::Exchange:
         define(node, fmt::format("__shfl_xor_sync(~0u, {}, {})", name(node[0]), node.number()));
         return true;
@@ -89,6 +93,19 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return is_arithmetic(node.op()) ? print_native(node)
                                         : print_synchronization(node) || print_copy(node) || print_matrix(node);
     }
+  }
+
+  void print_atomic(const Node& node) {
+    const Op op = node.as<ReduceInfo>().op;
+    const Type type = node[1].type();
+    std::string function = op == Op::Store ? "Exch" : (op == Op::Eq ? "CAS" : std::string(name_of(op)));
+    function[0] = static_cast<char>(std::toupper(function[0]));
+    // Only the comparing atomics have a form for signed words of 64 bits.
+    const std::string word =
+        type_name(type.dtype == DType::Int64 && op != Op::Min && op != Op::Max ? Type(DType::UInt64) : type);
+    const std::string expected = op == Op::Eq ? fmt::format("({}){}, ", word, name(node[3])) : "";
+    line("{0} = atomic{1}(({2}*)&{3}, {4}({2}){5});", lvalue(node[2], type), function, word, lvalue(node[0], type),
+         expected, name(node[1]));
   }
 
   /// Defines a node by one PTX instruction without side effects.

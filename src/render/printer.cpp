@@ -45,7 +45,7 @@ std::string Printer::prelude() const {
 
 bool Printer::is_written(const Node& buffer) const {
   return std::ranges::any_of(program_.instructions, [&](const Node& node) {
-    return (node.is(Op::Store) || node.is(Op::FragmentStore)) && node[0][0] == buffer;
+    return (node.is(Op::Store) || node.is(Op::FragmentStore) || node.is(Op::Atomic)) && node[0][0] == buffer;
   });
 }
 

@@ -6,11 +6,9 @@
 #include "base/lru_cache.h"
 #include "device/counting.h"
 #include "pellucid/base/decisions.h"
-#include "pellucid/base/switches.h"
 #include "pellucid/device/backend.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
-#include "pellucid/spec/accesses.h"
 #include "runtime/executables.h"
 
 namespace pellucid {
@@ -87,23 +85,15 @@ std::optional<std::string> cause_of_recompilation(const Entry& fresh) {
   return like == entries.rend() ? std::nullopt : std::optional(difference((*like)->key, fresh.key));
 }
 
-void prove_accesses(const Compiled& compiled) {
-  ir::Nodes assumptions;
-  for (const Requirement& requirement : compiled.requirements) assumptions.push_back(requirement.condition);
-  for (const CompiledKernel& kernel : compiled.kernels) {
-    const std::vector<ir::AccessDoubt> doubts = ir::doubtful_accesses(kernel.program, assumptions);
-    if (doubts.empty()) continue;
-    const auto wrong = std::ranges::count(doubts, ir::AccessDoubt::Kind::Wrong, &ir::AccessDoubt::kind);
-    fail<InternalError>("PELLUCID_CHECK_OOB: kernel {} has {} wrong and {} unproved accesses. One is {}",
-                        kernel.program.name, wrong, std::ssize(doubts) - wrong,
-                        std::ranges::max(doubts, {}, &ir::AccessDoubt::kind).message);
-  }
-}
-
 }  // namespace
 
 ForbidCompilation::ForbidCompilation() { ++forbidding_scopes; }
 ForbidCompilation::~ForbidCompilation() { --forbidding_scopes; }
+
+void check_compilation_allowed(const std::string& cause) {
+  if (forbidding_scopes > 0)
+    fail<Error>("compilation is forbidden here, and the graph is not compiled yet: {}. Warm it up first.", cause);
+}
 
 ExecutablePtr make_executable(const ir::Node& outputs, Device& device, const ExecutableOptions& options) {
   if (!outputs || !outputs.is(ir::Op::Tuple)) fail<ValueError>("make_executable: the outputs must be a Tuple");
@@ -113,10 +103,7 @@ ExecutablePtr make_executable(const ir::Node& outputs, Device& device, const Exe
   const StandardFloats floats;
   entry.outline = outline_of(outputs);
   const auto cause = cause_of_recompilation(entry);
-  if (forbidding_scopes > 0) {
-    fail<Error>("compilation is forbidden here, and the graph is not compiled yet: {}. Warm it up first.",
-                cause.value_or("none like it has run"));
-  }
+  check_compilation_allowed(cause.value_or("none like it has run"));
   if (cause) {
     publish({.site = "recompilation",
              .op = device.name(),
@@ -128,10 +115,7 @@ ExecutablePtr make_executable(const ir::Node& outputs, Device& device, const Exe
   if (device.backend().traits().evaluates_graphs) {
     entry.executable = make_evaluation(outputs, device);
   } else {
-    const CompileOptions how{.numerics = options.numerics, .donated = options.donated};
-    Compiled compiled = compile(outputs, device.target(), how);
-    if (flag_switch("PELLUCID_CHECK_OOB")) prove_accesses(compiled);
-    entry.executable = make_replay(std::move(compiled), outputs, device);
+    entry.executable = make_planned(outputs, device, options);
   }
   ++counting::graphs_compiled;
   cache().insert(entry.key, std::make_shared<Entry>(entry));

@@ -2,11 +2,17 @@
 
 #include "pellucid/runtime/executable.h"
 
-/// The two kinds of executable.
+/// The kinds of executable.
 namespace pellucid {
 
 /// Launches compiled kernels.
-ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device);
+ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics = {});
+
+/// Compiles the graph with the plans that are tuned or pinned at each call, and replays it.
+ExecutablePtr make_planned(const ir::Node& outputs, Device& device, const ExecutableOptions& options);
+
+/// Throws inside a ForbidCompilation.
+void check_compilation_allowed(const std::string& cause);
 
 /// Hands the tensor stage to a back end that evaluates it.
 ExecutablePtr make_evaluation(const ir::Node& outputs, Device& device);

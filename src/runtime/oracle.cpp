@@ -8,6 +8,7 @@
 #include "base/float_environment.h"
 #include "base/join.h"
 #include "interp/sample.h"
+#include "ir/custom.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/interp/interp.h"
 #include "pellucid/ir/build.h"
@@ -22,7 +23,7 @@ using Status = KernelCheck::Status;
 
 constexpr std::size_t kMostTileSizes = 4;
 
-bool is_write(const Node& tensor) { return tensor.is(Op::Update) || tensor.is(Op::Scatter); }
+bool is_write(const Node& tensor) { return bool{old_value_of(tensor)}; }
 
 bool writes(const Launch& launch, std::size_t slot) { return std::ranges::count(launch.written, slot) != 0; }
 
@@ -141,7 +142,7 @@ double share_of(double error, double bound) { return error == 0 || std::isinf(bo
 
 }  // namespace
 
-Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options)
+Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optional<std::size_t> only)
     : call_(call), options_(options), liberties_(liberties_of(call.compiled, call.device.target())) {
   const std::vector<Launch>& launches = call.compiled.launches;
   NodeMap<std::size_t> last_write;
@@ -162,7 +163,7 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options)
     for (std::size_t slot = 0; slot < launch.tensors.size(); ++slot) {
       const Node& tensor = launch.tensors[slot];
       if (!tensor || (writes(launch, slot) && !is_write(tensor))) continue;
-      const Node& read = writes(launch, slot) ? tensor[0] : tensor;
+      const Node read = writes(launch, slot) ? old_value_of(tensor) : tensor;
       if (read.is(Op::Param) || earlier.contains(read)) own.insert(read);
     }
     std::vector<Claim>& claims = claims_.emplace_back();
@@ -170,8 +171,9 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options)
       Node tensor = launch.tensors[slot];
       if (!tensor) continue;
       Claim& claim = claims.emplace_back(Claim{.slot = slot, .final = last_write.at(tensor) == i});
+      if (only.value_or(i) != i) continue;
       // A write that is not in place starts as a copy of the old value.
-      if (!claim.final && is_write(tensor)) tensor = Node(tensor[0]);
+      if (!claim.final && is_write(tensor)) tensor = old_value_of(tensor);
       claim.tensor = cut_at(tensor, own, claim.operands);
       // A launch that reads what the compiler made up, such as partial sums, is checked from what those came from.
       if (!std::ranges::all_of(claim.operands, [&](const Node& operand) { return own.contains(operand); })) {
@@ -241,7 +243,7 @@ void Oracle::compare(const Claim& claim, const Values& values, const Buffer& act
   result.compared += expected.size();
 }
 
-bool Oracle::run_aside(std::size_t launch, Values& values) const {
+bool Oracle::run_aside(std::size_t launch, const DeviceProgram& program, Values& values) const {
   const std::vector<Launch>& launches = call_.compiled.launches;
   NodeSet missing;
   std::vector<std::size_t> needed;
@@ -255,7 +257,7 @@ bool Oracle::run_aside(std::size_t launch, Values& values) const {
     for (std::size_t slot = 0; slot < each.tensors.size(); ++slot) {
       const Node& tensor = each.tensors[slot];
       if (!tensor || (writes(each, slot) && !is_write(tensor))) continue;
-      const Node& read = writes(each, slot) ? tensor[0] : tensor;
+      const Node read = writes(each, slot) ? old_value_of(tensor) : tensor;
       if (!values.contains(read)) missing.insert(read);
     }
   }
@@ -263,24 +265,30 @@ bool Oracle::run_aside(std::size_t launch, Values& values) const {
 
   for (auto i = needed.rbegin(); i != needed.rend(); ++i) {
     const Launch& each = launches[*i];
+    const DeviceProgram& runs = *i == launch ? program : call_.programs[each.kernel];
+    const Nodes& slots = runs.kernel().program.buffers;
     std::vector<BufferPtr> buffers;
-    for (std::size_t slot = 0; slot < each.tensors.size(); ++slot) {
+    for (std::size_t slot = 0; slot < slots.size(); ++slot) {
+      if (slot >= static_cast<std::size_t>(runs.kernel().slots)) {
+        buffers.push_back(call_.device.create_buffer(elements_of(slots[slot]), slots[slot].dtype()));
+        continue;
+      }
       const Node& tensor = each.tensors[slot];
       if (!writes(each, slot)) {
         buffers.push_back(values.at(tensor));
       } else {
-        buffers.push_back(
-            copy_of(tensor && is_write(tensor) ? *values.at(tensor[0]) : *call_.buffers[each.buffers[slot]]));
+        buffers.push_back(copy_of(tensor && is_write(tensor) ? *values.at(old_value_of(tensor))
+                                                             : *call_.buffers[each.buffers[slot]]));
         if (tensor) values[tensor] = buffers.back();
       }
     }
-    call_.programs[each.kernel](buffers, call_.bindings);
+    runs(buffers, call_.bindings);
   }
   return true;
 }
 
 // A radius that covers every order of a long sum can hide a whole term of it.
-void Oracle::check_on_integers(std::size_t launch, KernelCheck& result) const {
+void Oracle::check_on_integers(std::size_t launch, const DeviceProgram& program, KernelCheck& result) const {
   const Launch& each = call_.compiled.launches[launch];
   Values values;
   for (const Claim& claim : claims_[launch]) {
@@ -292,11 +300,11 @@ void Oracle::check_on_integers(std::size_t launch, KernelCheck& result) const {
                   : copy_of(*real_value(operand));
     }
   }
-  if (!run_aside(launch, values)) return;
+  if (!run_aside(launch, program, values)) return;
   KernelCheck trial;
   try {
     for (const Claim& claim : claims_[launch]) {
-      compare(claim, values, *values.at(each.tensors[claim.slot]), call_.compiled.kernels[each.kernel], trial);
+      compare(claim, values, *values.at(each.tensors[claim.slot]), program.kernel(), trial);
     }
   } catch (const IndexError&) {
     // The kernel makes indices of its floats, and these values are none.
@@ -310,20 +318,35 @@ void Oracle::check_on_integers(std::size_t launch, KernelCheck& result) const {
   result.detail = "on small integers, " + trial.detail;
 }
 
-void Oracle::check(std::size_t launch, KernelCheck& result) {
-  const Launch& each = call_.compiled.launches[launch];
-  const CompiledKernel& kernel = call_.compiled.kernels[each.kernel];
+void Oracle::check_results(std::size_t launch, const DeviceProgram& program, std::span<const BufferPtr> buffers,
+                           bool on_integers, KernelCheck& result) const {
+  const CompiledKernel& kernel = program.kernel();
   result.mode = "exact";
   for (const Claim& claim : claims_[launch]) {
     Values values;
     for (const Node& operand : claim.operands) values[operand] = real_value(operand);
-    compare(claim, values, *call_.buffers[each.buffers[claim.slot]], kernel, result);
+    compare(claim, values, *buffers[claim.slot], kernel, result);
   }
-  if (result.status == Status::Right && sums_floats(kernel) && tried_on_integers_.insert(each.kernel).second) {
-    check_on_integers(launch, result);
-  }
+  if (result.status == Status::Right && on_integers && sums_floats(kernel)) check_on_integers(launch, program, result);
   if (result.status == Status::Right && 2 * result.unchecked > result.compared) result.status = Status::Unchecked;
+}
 
+void Oracle::check(std::size_t launch, KernelCheck& result) {
+  const Launch& each = call_.compiled.launches[launch];
+  std::vector<BufferPtr> buffers;
+  for (const int buffer : each.buffers) buffers.push_back(call_.buffers[buffer]);
+  check_results(launch, call_.programs[each.kernel], buffers, tried_on_integers_.insert(each.kernel).second, result);
+  keep(launch);
+}
+
+KernelCheck Oracle::judge(std::size_t launch, const DeviceProgram& program, std::span<const BufferPtr> buffers) const {
+  KernelCheck result;
+  check_results(launch, program, buffers, true, result);
+  return result;
+}
+
+void Oracle::keep(std::size_t launch) {
+  const Launch& each = call_.compiled.launches[launch];
   const auto is_needed_later = [&](const Node& tensor) {
     return last_use_.contains(tensor) && last_use_.at(tensor) > launch;
   };

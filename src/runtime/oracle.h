@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 
 #include "pellucid/ir/graph.h"
@@ -13,11 +14,16 @@ namespace pellucid {
 /// do not add up and a wrong kernel makes no other look wrong.
 class Oracle {
  public:
-  /// Make it before the first launch.
-  Oracle(const WatchedCall& call, const VerifyOptions& options);
+  /// Make it before the first launch. With `only`, it can check that launch alone.
+  Oracle(const WatchedCall& call, const VerifyOptions& options, std::optional<std::size_t> only = {});
 
   /// Call it after each launch, in order.
   void check(std::size_t launch, KernelCheck& result);
+  /// In place of check(), for a launch that is not to be checked.
+  void keep(std::size_t launch);
+  /// Checks what another program of a launch's kernel has written to `buffers`. Call it before keep().
+  [[nodiscard]] KernelCheck judge(std::size_t launch, const DeviceProgram& program,
+                                  std::span<const BufferPtr> buffers) const;
 
  private:
   /// What a written slot must hold.
@@ -33,9 +39,11 @@ class Oracle {
   [[nodiscard]] std::int64_t elements_of(const ir::Node& tensor) const;
   void compare(const Claim& claim, const Values& values, const Buffer& actual, const CompiledKernel& kernel,
                KernelCheck& result) const;
-  void check_on_integers(std::size_t launch, KernelCheck& result) const;
+  void check_results(std::size_t launch, const DeviceProgram& program, std::span<const BufferPtr> buffers,
+                     bool on_integers, KernelCheck& result) const;
+  void check_on_integers(std::size_t launch, const DeviceProgram& program, KernelCheck& result) const;
   /// Runs a launch, and those that make its other inputs, on memory of their own. Adds what they write to `values`.
-  [[nodiscard]] bool run_aside(std::size_t launch, Values& values) const;
+  [[nodiscard]] bool run_aside(std::size_t launch, const DeviceProgram& program, Values& values) const;
 
   const WatchedCall& call_;
   VerifyOptions options_;

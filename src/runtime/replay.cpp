@@ -78,7 +78,7 @@ Compiled with_memory_decisions(Compiled plan, const Device& device) {
 
 class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
  public:
-  Replay(Compiled compiled, const ir::Node& outputs, Device& device);
+  Replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics);
 
   [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs,
                                            const ir::Bindings& bindings) const override;
@@ -114,6 +114,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   void launch_profiled(Frame& frame, std::size_t begin, std::size_t end, ProfiledCall& call) const;
 
   Device* device_;
+  Numerics numerics_;
   std::shared_ptr<const Compiled> plan_;
   Formulas formulas_;
   std::vector<Kernel> kernels_;
@@ -128,8 +129,9 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   mutable std::vector<std::unique_ptr<Frame>> idle_frames_;
 };
 
-Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device)
+Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics)
     : device_(&device),
+      numerics_(numerics),
       plan_(std::make_shared<Compiled>(with_memory_decisions(std::move(compiled), device))),
       formulas_(plan_->symbols),
       written_(plan_->buffers.size()),
@@ -304,7 +306,7 @@ void Replay::launch_profiled(Frame& frame, std::size_t begin, std::size_t end, P
 }
 
 Watcher Replay::watcher_of(const Frame& frame, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
-  WatchedCall call{*device_, *plan_, bindings, inputs};
+  WatchedCall call{*device_, *plan_, bindings, inputs, numerics_};
   for (const Kernel& kernel : kernels_) call.programs.push_back(kernel.program);
   for (std::size_t i = 0; i < plan_->buffers.size(); ++i) {
     call.buffers.push_back(device_->create_buffer(frame.values[sizes_[i]].integer(), plan_->buffers[i].dtype,
@@ -387,8 +389,8 @@ std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::
 
 }  // namespace
 
-ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device) {
-  return std::make_shared<Replay>(std::move(compiled), outputs, device);
+ExecutablePtr make_replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics) {
+  return std::make_shared<Replay>(std::move(compiled), outputs, device, numerics);
 }
 
 }  // namespace pellucid

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/join.h"
+#include "ir/custom.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/runtime/executable.h"
 #include "pellucid/runtime/origins.h"
@@ -26,6 +27,7 @@ struct Watching {
 };
 
 thread_local Watching watching;
+thread_local const WatchWith::Start* sole_watcher = nullptr;
 
 class WatchingScope {
  public:
@@ -77,8 +79,7 @@ class CallWatcher {
       return false;
     };
     // A write finds the old value in the buffer that it stores to.
-    const bool had_nan = any_nan(
-        [&](const Node& tensor, bool written) { return written && (tensor.is(Op::Update) || tensor.is(Op::Scatter)); });
+    const bool had_nan = any_nan([&](const Node& tensor, bool written) { return written && ir::old_value_of(tensor); });
     run();
     check.makes_nan = !had_nan && any_nan([](const Node&, bool written) { return written; }) &&
                       !any_nan([](const Node&, bool written) { return !written; });
@@ -124,9 +125,15 @@ struct Summary {
 
 }  // namespace
 
-bool is_watching() { return watching.report != nullptr || watching.nan_scopes > 0; }
+WatchWith::WatchWith(Start start) : start_(std::move(start)), outer_(std::exchange(sole_watcher, &start_)) {}
+WatchWith::~WatchWith() { sole_watcher = outer_; }
+
+bool is_watching() {
+  return sole_watcher != nullptr ? bool{*sole_watcher} : watching.report != nullptr || watching.nan_scopes > 0;
+}
 
 Watcher watch(WatchedCall call) {
+  if (sole_watcher != nullptr) return (*sole_watcher)(std::move(call));
   return [watcher = std::make_shared<CallWatcher>(std::move(call))](
              std::size_t launch, const std::function<void()>& run) { watcher->launch(launch, run); };
 }

@@ -7,7 +7,7 @@
 
 #include "pellucid/device/program.h"
 
-/// How verify() and CheckNans see the launches of a call.
+/// How verify(), CheckNans and tune() see the launches of a call.
 namespace pellucid {
 
 struct WatchedCall {
@@ -15,6 +15,7 @@ struct WatchedCall {
   const Compiled& compiled;
   const ir::Bindings& bindings;
   std::span<const BufferPtr> inputs;
+  Numerics numerics;
   std::vector<DeviceProgram> programs;  ///< For each kernel.
   std::vector<BufferPtr> buffers;       ///< The call's own memory for each planned buffer.
 };
@@ -22,7 +23,22 @@ struct WatchedCall {
 /// Gets each launch of a call in order, with a function that makes it.
 using Watcher = std::function<void(std::size_t launch, const std::function<void()>& run)>;
 
-/// Whether this thread is inside verify() or a CheckNans.
+/// While one exists, it alone watches its thread's calls, through what `start` gives for each. Either may be null.
+class WatchWith {
+ public:
+  using Start = std::function<Watcher(WatchedCall)>;
+
+  explicit WatchWith(Start start);
+  ~WatchWith();
+  WatchWith(const WatchWith&) = delete;
+  WatchWith& operator=(const WatchWith&) = delete;
+
+ private:
+  Start start_;
+  const Start* outer_;
+};
+
+/// Whether this thread is inside verify(), a CheckNans or a WatchWith.
 bool is_watching();
 Watcher watch(WatchedCall call);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ir/custom.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/streamed.h"
@@ -68,6 +69,12 @@ class Fuser {
     stored_.insert(outputs_.begin(), outputs_.end());
     for (const Node& node : live) {
       if (is_write(node) && !is_fill(node[0])) stored_.insert(node[0]);
+      if (node.is(Op::Output)) stored_.insert(node);
+      if (!node.is(Op::Custom) && !node.is(Op::After)) continue;
+      // An order holds only among kernels, so what must come first cannot be fused into a later one.
+      for (const Node& other : std::span(node.sources()).subspan(1)) {
+        if (node.is(Op::Custom) || other.rank() > 0) stored_.insert(other);
+      }
     }
     upstream_ = survey(live, stored_);
     for (auto node = live.rbegin(); node != live.rend(); ++node) visit(*node);
@@ -79,7 +86,12 @@ class Fuser {
   void visit(const Node& node) {
     const std::vector<Use*> uses = std::move(uses_[node]);
     const std::vector<Cluster*>& writers = writers_[node];
-    if (!writers.empty()) writers.front()->in_place = may_overwrite(node, *writers.front(), uses);
+    if (!writers.empty() && may_overwrite(node, *writers.front(), uses)) {
+      writers.front()->in_place = is_write(writers.front()->root());
+      writers.front()->overwritten.insert(node);
+    }
+    if (node.is(Op::Custom)) open_custom(node);
+    if (node.is(Op::Custom) || node.is(Op::Output)) return;
     // Nothing reads an element of an empty tensor, so it needs no kernel.
     if (node.is(Op::Param) || is_constant(product(node.shape()), 0)) return;
 
@@ -169,6 +181,21 @@ class Fuser {
     if (is_write(root) && !is_fill(root[0])) writers_[root[0]].push_back(&cluster);
     compute(use);
     return cluster;
+  }
+
+  /// A custom kernel fuses with nothing. Its uses only say that it reads stored tensors.
+  void open_custom(const Node& custom) {
+    Cluster& cluster =
+        fusion_.clusters.emplace_back(Cluster{.order = fusion_.clusters.size() + 1, .anchor = Anchor::Ordered});
+    cluster.outputs.push_back(&fusion_.uses.emplace_back(Use{custom, &cluster}));
+    const std::vector<int> written = written_slots(kernel_of(custom).grid);
+    for (int slot = 0; const Node& tensor : operands_of(custom)) {
+      if (std::ranges::find(written, slot++) != written.end()) {
+        writers_[tensor].push_back(&cluster);
+      } else {
+        uses_[tensor].push_back(&fusion_.uses.emplace_back(Use{tensor, &cluster}));
+      }
+    }
   }
 
   /// How an op needs an operand, beside its coordinates.

@@ -47,7 +47,8 @@ struct Cluster {
   std::vector<Use*> uses;     ///< The computed ones, each before its operands.
   std::vector<Use*> outputs;  ///< The first is the root.
   int size = 0;
-  bool in_place = false;  ///< The root is an Update or a Scatter that overwrites its source.
+  bool in_place = false;    ///< The root is an Update or a Scatter that overwrites its source.
+  ir::NodeSet overwritten;  ///< The same for the tensors that a custom kernel writes.
   std::vector<Decision> decisions;
 
   [[nodiscard]] const ir::Node& root() const { return outputs.front()->tensor; }

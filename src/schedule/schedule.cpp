@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/custom.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/fuse.h"
@@ -196,6 +197,36 @@ class Emitter {
   std::string name_ = "fused";
 };
 
+/// Adds a custom kernel's launch, after a copy of each tensor that it writes and may not overwrite.
+void add_custom(const Cluster& cluster, Rewriter& simplify, Schedule& schedule) {
+  const Node& custom = cluster.root();
+  const Node grid = kernel_of(custom).grid;
+  Step step{.tensors = {custom.sources().begin() + 1, custom.sources().end()},
+            .written = written_slots(grid),
+            .ops = {grid.as<GridInfo>().name}};
+  for (const Node& tensor : step.tensors)
+    step.slots.push_back(param(static_cast<int>(step.slots.size()), tensor.dtype(), {product(tensor.shape())}));
+  Nodes sources = step.slots;
+  sources.insert(sources.begin(), custom[0]);
+  step.kernel = custom.with_sources(std::move(sources));
+  NodeSet free = cluster.overwritten;
+  for (const int slot : step.written) {
+    if (slot == std::ssize(step.slots)) {
+      step.slots.push_back(param(slot, DType::Int32, {index(1)}));
+      step.tensors.emplace_back();
+      continue;
+    }
+    const Node output = step.fused.emplace_back(output_of(custom, slot));
+    const Node old = std::exchange(step.tensors[slot], output);
+    if (free.erase(old) != 0) {
+      schedule.overwrites.emplace(output, old);
+    } else {
+      schedule.steps.push_back(Emitter(simplify).copy(old, output));
+    }
+  }
+  schedule.steps.push_back(std::move(step));
+}
+
 }  // namespace
 
 Schedule schedule(const Prepared& graph, const std::vector<int>& donated) {
@@ -204,6 +235,10 @@ Schedule schedule(const Prepared& graph, const std::vector<int>& donated) {
   Schedule result;
   for (auto cluster = fusion.clusters.rbegin(); cluster != fusion.clusters.rend(); ++cluster) {
     const Node& root = cluster->root();
+    if (root.is(Op::Custom)) {
+      add_custom(*cluster, simplify, result);
+      continue;
+    }
     Emitter emitter(simplify);
     if (cluster->in_place) {
       result.overwrites.emplace(root, root[0]);

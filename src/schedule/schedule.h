@@ -11,7 +11,7 @@ namespace pellucid::schedule {
 
 /// One launch of a kernel. Kernels are numbered canonically, so equal work gives the same node.
 struct Step {
-  ir::Node kernel;
+  ir::Node kernel;    ///< A Kernel, or a Custom over the slots.
   ir::Nodes slots;    ///< Its Params.
   ir::Nodes tensors;  ///< What each slot holds. Null for the error word.
   std::vector<int> written;

@@ -104,9 +104,11 @@ std::span<const Node> operands_of(const Node& node) {
   const std::span<const Node> sources = node.sources();
   switch (node.op()) {
     case Op::Concat:
+    case Op::Custom:
     case Op::Call: return sources.subspan(1);
     case Op::Gather:
     case Op::Update: return sources.first(2);
+    case Op::Output:
     case Op::Scatter: return sources;
     case Op::Reduce:
     case Op::Scan:

@@ -26,6 +26,7 @@ std::vector<Span> spans_of(const Node& node) {
     case Op::Load: return {{0, node.lanes()}};
     case Op::Store: return {{0, node[1].lanes()}};
     case Op::CheckIndex: return {{3}};
+    case Op::Atomic: return {{0}, {2}};
     case Op::SignalInit:
     case Op::SignalArrive:
     case Op::SignalExpect:

@@ -9,8 +9,10 @@
 #include "pellucid/ir/graph.h"
 #include "pellucid/ir/scalar.h"
 #include "pellucid/tensor/gradients.h"
+#include "pellucid/tensor/names.h"
 #include "tensor/capture.h"
 #include "tensor/evaluate.h"
+#include "tensor/names.h"
 
 namespace pellucid {
 namespace {
@@ -51,6 +53,10 @@ ops::Value Builder::value(const Tensor& x) {
   if (!x.defined()) fail<ValueError>("{}: a tensor is needed, but this one holds nothing", op_);
   Cell& cell = Cell::of(x);
   Contents contents = cell.read();
+  if (Capture::current() != nullptr && owner_.empty() && !has_name_scope()) {
+    const CellLock lock;
+    owner_ = cell.owner;
+  }
   const bool other_policy = contents.policy && contents.policy != thread_policy && contents.device != nullptr;
   if (Capture::current() == nullptr && !ops::is_differentiating() && (contents.depth >= kMaxDepth || other_policy)) {
     contents = {};
@@ -92,7 +98,10 @@ Tensor Builder::tensor(ir::Node result) const {
   if (result.is(ir::Op::Buffer) || result.is(ir::Op::Param)) {
     return Cell::tensor({.node = std::move(result), .device = result_.device});
   }
-  if (Capture* capture = Capture::current()) capture->note(op_, result);
+  if (Capture* capture = Capture::current()) {
+    const NameScope scope(owner_);
+    capture->note(op_, result);
+  }
   Contents contents = result_;
   contents.node = std::move(result);
   return Cell::tensor(std::move(contents));

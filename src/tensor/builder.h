@@ -29,6 +29,7 @@ class Builder {
 
  private:
   std::string_view op_;
+  std::string owner_;  ///< Of an operand, while a function is captured.
   Contents result_;
   bool numbers_only_ = true;
 };

@@ -77,6 +77,8 @@ struct Cell : std::enable_shared_from_this<Cell> {
   std::atomic<std::uint64_t> capture;
   /// Counts the times that a handle let go of the cell, after which a function may mean another cell by that name.
   std::atomic<std::uint32_t> generation{0};
+  /// The path of the module whose parameter it is, which then names the ops that read it.
+  std::string owner;
 
  private:
   friend std::vector<std::shared_ptr<Cell>> pending_cells(const CellLock& lock, const ir::Node& node);

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "grad/backward.h"
+#include "grad/checkpoint.h"
 #include "ops/calls.h"
 #include "pellucid/tensor/jit.h"
 #include "tensor/builder.h"
@@ -130,6 +131,26 @@ std::function<Tensor(const Tensors&)> custom_gradient(std::function<Tensor(const
     for (const Tensor& input : inputs) arguments.push_back(builder.node(input));
     const Node definition = builder.node(function(inputs));
     return builder.tensor(gradient::custom(definition, CustomRules::add(rule), arguments));
+  };
+}
+
+std::function<Tensors(const Tensors&)> checkpoint(std::function<Tensors(const Tensors&)> function) {
+  return [function = std::move(function)](const Tensors& inputs) {
+    if (!ops::is_differentiating()) return function(inputs);
+    Tensors marked = inputs;
+    Nodes marks;
+    for (Tensor& input : marked) {
+      if (!input.defined() || input.ndim() == 0) continue;
+      input = map_node("checkpoint", input, gradient::checkpoint_input);
+      marks.push_back(input.node());
+    }
+    Tensors results;
+    for (const Tensor& result : function(marked)) {
+      const auto mark = [&](const Node& node) { return gradient::checkpoint_result(node, marks); };
+      const bool carries = result.defined() && !result.is_number() && is_float(result.dtype());
+      results.push_back(carries ? map_node("checkpoint", result, mark) : result);
+    }
+    return results;
   };
 }
 

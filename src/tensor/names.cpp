@@ -16,6 +16,8 @@ NameScope::NameScope(std::string_view name) : outer_length_(path.size()) {
 
 NameScope::~NameScope() { path.resize(outer_length_); }
 
+bool has_name_scope() { return !path.empty(); }
+
 void note_origin(std::string_view op, const ir::Node& result, Origins& origins) {
   const std::string name = path + (path.empty() ? "" : ": ") + std::string(op);
   for (const ir::Node& node : ir::toposort(result, [&](const ir::Node& node) { return !origins.contains(node); })) {

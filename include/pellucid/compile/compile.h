@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,9 @@ struct CompiledKernel {
   ir::Node operations;  ///< Estimates, as index expressions over symbols.
   ir::Node bytes;
   std::vector<Decision> decisions;
+
+  std::string key;  ///< Names what the kernel computes, whatever its plan and its target.
+  int slots = 0;    ///< How many of the program's buffers are not workspaces of its plan.
 };
 
 /// Memory that launches read and write.
@@ -83,10 +87,19 @@ struct CompileOptions {
   std::vector<int> donated;  ///< The slots of inputs that may be overwritten, since the caller gives them up.
   /// Called with the result of every pass over a graph, such as to check it or to show it.
   std::function<void(std::string_view pass, const ir::Node& root)> after_pass;
+  std::map<std::string, std::string> plans;  ///< By CompiledKernel::key, plans to use in place of the defaults.
+  int threads = 1;                           ///< That may compile kernels. The result does not depend on it.
 };
 
 /// Compiles a Tuple of tensors, over Params and Symbols, for a target. A pure function: it opens no device and
 /// no file, and the same arguments give the same sources, byte for byte, in every process.
 Compiled compile(const ir::Node& outputs, const Target& target, const CompileOptions& options = {});
+
+/// The plans that a kernel's family offers for it, in the order of its cost model, with the default first.
+/// `target` is the one that it was compiled for, with the numerics policy.
+std::vector<std::string> plans_of(const CompiledKernel& kernel, const Target& target);
+
+/// The same kernel under one of those plans.
+CompiledKernel with_plan(const CompiledKernel& kernel, const Target& target, const std::string& plan);
 
 }  // namespace pellucid

@@ -38,6 +38,10 @@ using GradientRule = std::function<Tensors(const Tensors& inputs, const Tensor& 
 std::function<Tensor(const Tensors&)> custom_gradient(std::function<Tensor(const Tensors&)> function,
                                                       GradientRule rule);
 
+/// `function`, except that a gradient keeps only its inputs and computes the rest again, once for each result. Tensors
+/// that it captured get their gradients as usual, and dropout drops the same elements.
+std::function<Tensors(const Tensors&)> checkpoint(std::function<Tensors(const Tensors&)> function);
+
 /// While it lives, this thread's products, convolutions and attention round float32 operands to a 16-bit type. Their
 /// gradients return in float32. No type turns that off.
 class AutocastScope {
