@@ -5,11 +5,16 @@ find_package(nanobind CONFIG REQUIRED)
 
 # The package is assembled in the build tree, so that PYTHONPATH=<build>/python imports it.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/pellucid)
-file(MAKE_DIRECTORY ${package})
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/pellucid pellucid/*.py pellucid/py.typed)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/pellucid pellucid/*.py pellucid/py.typed)
 foreach(module IN LISTS modules)
+  cmake_path(GET module PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/pellucid/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+# So that PyTorch finds the back end there too, as it finds an installed one.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/pellucid-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: pellucid\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\npellucid = pellucid._torch:backend\n")
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(pellucid_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})

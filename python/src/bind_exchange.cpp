@@ -1,7 +1,10 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
+
 #include "bindings.h"
+#include "pellucid/device/streams.h"
 #include "pellucid/tensor/graph.h"
 
 namespace pellucid::python {
@@ -45,31 +48,101 @@ std::string name_of(const Place& place) {
   throw nb::buffer_error(("no device has memory of DLPack's type " + std::to_string(place.first)).c_str());
 }
 
-// It waits for the value, so that whichever stream the consumer uses may read it at once.
-nb::object to_dlpack(const Tensor& x, nb::handle /*stream*/, nb::handle max_version, const std::optional<Place>& wanted,
-                     std::optional<bool> copy) {
+/// The queue of the library that reads a tensor.
+struct Consumer {
+  void* stream = nullptr;  ///< Null if it orders its work itself, or the device has no streams.
+  bool lasting = false;    ///< The stream outlives the memory.
+};
+
+/// Holds memory for another library, whose work on it may still be queued when it lets go.
+struct Lent {
+  BufferPtr buffer;
+  Consumer consumer;
+
+  Lent(BufferPtr buffer, Consumer consumer) : buffer(std::move(buffer)), consumer(consumer) {}
+  Lent(const Lent&) = delete;
+  Lent& operator=(const Lent&) = delete;
+  ~Lent() {
+    try {
+      take_over(buffer->device(), consumer.lasting ? consumer.stream : nullptr);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed says so at its next use.
+    }
+  }
+};
+
+/// The host waits only for values that an index out of range may have spoilt, since that must raise here.
+void make_ready(const std::vector<BufferPtr>& buffers, const Consumer& consumer) {
+  const auto doubtful = [](const BufferPtr& buffer) { return buffer->errors() != nullptr; };
+  if (const auto first = std::ranges::find_if(buffers, doubtful); first != buffers.end()) {
+    (*first)->wait();
+  } else if (consumer.stream != nullptr && !buffers.empty()) {
+    hand_over(buffers.front()->device(), consumer.stream);
+  }
+}
+
+/// Axis `i` of the dense buffer, whose extents are `stored`, becomes axis `order[i]` of the array.
+template <class Array>
+nb::object array_over(const BufferPtr& buffer, const Shape& stored, const std::vector<int>& order, Consumer consumer) {
+  std::vector<std::size_t> shape(stored.size());
+  std::vector<std::int64_t> strides(stored.size());
+  for (std::int64_t i = std::ssize(stored) - 1, stride = 1; i >= 0; stride *= stored[i--].value()) {
+    const std::size_t axis = order.empty() ? i : order.at(i);
+    shape.at(axis) = stored[i].value();
+    strides[axis] = stride;
+  }
+  const auto [type, number] = place_of(buffer->device());
+  const nb::capsule owner(new Lent(buffer, consumer), [](void* held) noexcept { delete static_cast<Lent*>(held); });
+  return nb::cast(Array(buffer->address(), shape.size(), shape.data(), owner, strides.data(),
+                        dlpack_type(buffer->dtype()), type, number));
+}
+
+/// DLPack's numbers are CUDA's own, with 1 and 2 for the default streams, and -1 to ask for no ordering.
+Consumer consumer_of(std::optional<std::intptr_t> stream) {
+  const std::intptr_t number = stream.value_or(0) == 0 ? 1 : *stream;
+  if (number < -1) throw ValueError("__dlpack__: a stream is -1, or the number of a CUDA stream");
+  return {number == -1 ? nullptr : reinterpret_cast<void*>(number), number == 1};
+}
+
+nb::object to_dlpack(const Tensor& x, std::optional<std::intptr_t> stream, nb::handle max_version,
+                     const std::optional<Place>& wanted, std::optional<bool> copy) {
   const bool moves = wanted && *wanted != place_of(device(x.device()));
   if (moves && copy == false) throw nb::buffer_error("__dlpack__: another device needs a copy");
   const std::string target = moves ? name_of(*wanted) : x.device();
-  auto buffer = std::make_unique<BufferPtr>();
+  const Consumer consumer = consumer_of(stream);
+  BufferPtr buffer;
   {
     const nb::gil_scoped_release waiting;
     // A second handle on the value makes share_buffer() copy it.
-    *buffer = moves || copy == true ? share_buffer(asarray(x, {.device = target})) : share_buffer(x);
-    (*buffer)->wait();
+    buffer = moves || copy == true ? share_buffer(asarray(x, {.device = target})) : share_buffer(x);
+    make_ready({buffer}, consumer);
   }
-  std::vector<std::size_t> shape;
-  for (const Size& extent : x.shape()) shape.push_back(extent.value());
-  const auto [type, number] = place_of((*buffer)->device());
-  void* address = (*buffer)->address();
-  const bool read_only = (*buffer)->spec().read_only;
-  const nb::capsule owner(buffer.release(), [](void* held) noexcept { delete static_cast<BufferPtr*>(held); });
-  const auto exported = [&]<class Array>(std::type_identity<Array>) {
-    return nb::cast(Array(address, shape.size(), shape.data(), owner, nullptr, dlpack_type(x.dtype()), type, number));
-  };
-  const nb::object array = read_only ? exported(std::type_identity<nb::ndarray<nb::array_api, nb::ro>>())
-                                     : exported(std::type_identity<nb::ndarray<nb::array_api>>());
+  const nb::object array = buffer->spec().read_only
+                               ? array_over<nb::ndarray<nb::array_api, nb::ro>>(buffer, x.shape(), {}, consumer)
+                               : array_over<nb::ndarray<nb::array_api>>(buffer, x.shape(), {}, consumer);
   return array.attr("__dlpack__")("max_version"_a = max_version);
+}
+
+/// DLPack capsules of the results of one call, with the axes of each in an order, for a stream that lasts.
+nb::list lend(const std::vector<const Tensor*>& tensors, const std::vector<std::vector<int>>& orders,
+              std::intptr_t stream) {
+  const Consumer consumer{consumer_of(stream).stream, true};
+  std::vector<BufferPtr> buffers;
+  {
+    const nb::gil_scoped_release waiting;
+    for (const Tensor* tensor : tensors) buffers.push_back(share_buffer(*tensor));
+    make_ready(buffers, consumer);
+  }
+  nb::list capsules;
+  for (std::size_t i = 0; i < buffers.size(); ++i)
+    capsules.append(array_over<nb::ndarray<>>(buffers[i], tensors[i]->shape(), orders.at(i), consumer));
+  return capsules;
+}
+
+/// A tensor over dense memory that the caller keeps alive for as long as anything reads it.
+Tensor at_address(std::uintptr_t address, DType dtype, const Shape& shape, Device& on) {
+  std::int64_t count = 1;
+  for (const Size& extent : shape) count *= extent.value();
+  return from_buffer(on.create_buffer(count, dtype, {.external = reinterpret_cast<void*>(address)}), shape);
 }
 
 nb::object capsule_of(nb::handle object, const Device& device) {
@@ -169,6 +242,10 @@ void bind_exchange(nb::module_& core, nb::class_<Tensor>& tensor) {
       "obj"_a, "dtype"_a = nb::none(), "device"_a = nb::none(), nb::kw_only(), "copy"_a = nb::none(),
       "A tensor with a copy of a number, nested lists, a NumPy array or anything with DLPack. Python's floats become "
       "float32, and its ints int64.");
+  core.def("_lend", &lend);
+  core.def("_at_address", &at_address);
+  core.def("_take_over_from",
+           [](Device& on, std::intptr_t stream) { take_over(on, consumer_of(stream).stream); });
   core.def("_device_names", &devices);
   core.attr("_MAX_RANK") = ir::kMaxRank;
   core.def("from_dlpack", &from_dlpack, "x"_a, nb::kw_only(), "device"_a = nb::none(), "copy"_a = nb::none(),

@@ -152,6 +152,10 @@ void bind_decisions(nb::module_& core) {
       .def_ro("sequence", &Decision::sequence)
       .def("__str__", [](const Decision& self) { return describe(self); })
       .def("__repr__", [](const Decision& self) { return "<" + describe(self) + ">"; });
+  core.def("_publish_fallback", [](const std::string& site, const std::string& op, const std::string& chose,
+                                   const std::string& instead_of, const std::string& because) {
+    publish({.site = site, .op = op, .chose = chose, .instead_of = instead_of, .because = because, .slow_path = true});
+  });
   core.def("record_decisions", &record_decisions, "capacity"_a = 256,
            "Starts a fresh window that drops its oldest entry.");
   core.def("decisions", &decisions, "The window, oldest first.");

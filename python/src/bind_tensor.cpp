@@ -138,6 +138,8 @@ void bind_size(nb::module_& core) {
         [each](const RunTimeSize& self, nb::handle other) { return compare(each.function, self.size, other); },
         "other"_a.none());
   }
+  core.def("_greater_size", [](const Size& a, const Size& b) { return a.at_least(b); });
+  core.def("_lesser_size", [](const Size& a, const Size& b) { return a.at_most(b); });
   size.def("__neg__", [](const RunTimeSize& self) { return -self.size; });
   size.def("__bool__", [](const RunTimeSize& self) {
     return self.size.min() > 0 || self.size.max() < 0 || self.size.value() != 0;

@@ -122,6 +122,8 @@ void define_devices(cuda::Driver& d) {
 void define_queue(cuda::Driver& d) {
   define(d.cuStreamCreate, [](Handle* to, unsigned) { return give(to, &queue); });
   define(d.cuStreamSynchronize, [](Handle) { return run_until(finished + queue.size()), 0; });
+  define(d.cuCtxSynchronize, [] { return run_until(finished + queue.size()), 0; });
+  define(d.cuStreamWaitEvent, [](Handle, Handle, unsigned) { return 0; });
   define(d.cuEventCreate, [](Handle* to, unsigned) { return give(to, new std::size_t(0)); });
   define(d.cuEventDestroy, [](Handle event) { return drop<std::size_t>(event); });
   define(d.cuEventRecord,

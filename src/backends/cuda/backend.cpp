@@ -11,6 +11,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "base/fail.h"
 #include "pellucid/base/switches.h"
+#include "pellucid/device/streams.h"
 
 namespace pellucid::cuda {
 namespace {
@@ -98,7 +99,7 @@ class CudaRenderer final : public Renderer {
   Nvrtc nvrtc_;
 };
 
-class Cuda final : public Backend {
+class Cuda final : public Backend, public SharesStreams {
  public:
   Cuda(const Driver& driver, const Gpu& gpu, Nvrtc nvrtc)
       : traits_{.description = fmt::format("{}, sm_{}, driver for CUDA {}.{}", gpu.name, gpu.capability,
@@ -124,6 +125,7 @@ class Cuda final : public Backend {
   std::unique_ptr<LoadedModule> load(const Binary& binary) override { return load_cubin(context_, binary, empty_); }
   void synchronize() override { context_.synchronize(); }
   [[nodiscard]] void* native_stream() const override { return context_.stream(); }
+  void order(void* first, void* then) override { context_.order(first, then); }
   std::unique_ptr<NativeGraph> record(std::span<const NativeGraph::Node> nodes) override {
     return record_graph(context_, nodes);
   }

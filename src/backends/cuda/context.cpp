@@ -20,6 +20,16 @@ void Context::synchronize() {
   if (!failure_.empty()) fail<DeviceError>("while freeing an object, {}", std::exchange(failure_, {}));
 }
 
+void Context::order(Handle first, Handle then) {
+  if (first == then) return;
+  const Current current(*this);
+  if (first == nullptr) return driver_.call(driver_.cuCtxSynchronize);
+  const std::lock_guard lock(mutex_);
+  if (ordering_ == nullptr) driver_.call(driver_.cuEventCreate, &ordering_, kEventDisableTiming);
+  driver_.call(driver_.cuEventRecord, ordering_, first);
+  driver_.call(driver_.cuStreamWaitEvent, then, ordering_, 0);
+}
+
 void Context::release(const std::function<void()>& work) noexcept {
   if (generation_ != fork_generation()) return;
   try {

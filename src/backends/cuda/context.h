@@ -18,6 +18,9 @@ class Context {
   /// Waits for the stream. Also throws what a release() has failed with since.
   void synchronize();
 
+  /// Makes what `then` is given from now on wait for what `first` holds. For a null `first`, waits for every stream.
+  void order(Handle first, Handle then);
+
   /// For a destructor: does `work` in the context, and keeps its failure for the next synchronize().
   void release(const std::function<void()>& work) noexcept;
 
@@ -40,6 +43,7 @@ class Context {
   Driver driver_;
   Handle handle_ = nullptr;
   Handle stream_ = nullptr;
+  Handle ordering_ = nullptr;  ///< An event. A wait is for the record that it held then, so one serves all.
   std::uint32_t generation_;
   std::mutex mutex_;
   std::string failure_;

@@ -77,8 +77,10 @@ struct KernelNodeParams {
   F(cuDevicePrimaryCtxRetain, "", Handle*, int)                                                               \
   F(cuCtxGetCurrent, "", Handle*)                                                                             \
   F(cuCtxSetCurrent, "", Handle)                                                                              \
+  F(cuCtxSynchronize, "")                                                                                     \
   F(cuStreamCreate, "", Handle*, unsigned)                                                                    \
   F(cuStreamSynchronize, "", Handle)                                                                          \
+  F(cuStreamWaitEvent, "", Handle, Handle, unsigned)                                                          \
   F(cuEventCreate, "", Handle*, unsigned)                                                                     \
   F(cuEventDestroy, "_v2", Handle)                                                                            \
   F(cuEventRecord, "", Handle, Handle)                                                                        \

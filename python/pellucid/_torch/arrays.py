@@ -1,0 +1,285 @@
+"""ATen's operators that make tensors, move their elements, and index them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import pellucid as pel
+from pellucid._core import Tensor
+from pellucid._torch.lowering import Call, cast, lowers, pull_back, same
+from pellucid._torch.sizes import Unsupported
+
+Sizes = Sequence[Any]
+Indices = Sequence[Tensor | None]
+
+_ALL = slice(None)
+
+
+@lowers("empty.memory_format empty_strided empty_permuted empty_like new_empty new_empty_strided")
+@lowers("zeros zeros_like new_zeros")
+def _zeros(call: Call, *_args: Any, **_options: Any) -> Tensor:
+    return call.full(0)
+
+
+@lowers("ones ones_like new_ones")
+def _ones(call: Call, *_args: Any, **_options: Any) -> Tensor:
+    return call.full(1)
+
+
+@lowers("full full_like new_full scalar_tensor fill.Scalar")
+def _full(call: Call, *args: Any, **_options: Any) -> Tensor:
+    return call.full(args[-1])
+
+
+@lowers("arange.start_step")
+def _arange(call: Call, start: Any, _end: Any, step: Any = 1, **_options: Any) -> Tensor:
+    counts = pel.arange(call.shape[0], device=call.device)
+    if isinstance(start, float) or isinstance(step, float):
+        counts = counts.astype(pel.float64)
+    return counts * step + start
+
+
+@lowers("prims::iota")
+def _iota(call: Call, length: Any, start: Any, step: Any, **_options: Any) -> Tensor:
+    return _arange(call, start, length, step)
+
+
+@lowers("rand rand_like")
+def _rand(call: Call, *_args: Any, **_options: Any) -> Tensor:
+    return pel.random.uniform(call.shape, call.dtype, call.device, call.scope.random_state)
+
+
+@lowers("randn randn_like")
+def _randn(call: Call, *_args: Any, **_options: Any) -> Tensor:
+    return pel.random.normal(call.shape, call.dtype, call.device, call.scope.random_state)
+
+
+@lowers("randperm")
+def _randperm(call: Call, _count: Any, **_options: Any) -> Tensor:
+    return pel.argsort(pel.random.uniform(call.shape, pel.float64, call.device, call.scope.random_state))
+
+
+@lowers("clone lift_fresh_copy _to_copy prims::convert_element_type")
+@lowers("alias detach", view=True)
+def _identity(_call: Call, x: Tensor, *_args: Any, **_options: Any) -> Tensor:
+    return x
+
+
+@lowers("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", view=True)
+def _reshape(call: Call, x: Tensor, *_args: Any) -> Tensor:
+    return x.reshape(call.shape)
+
+
+@lowers("view.dtype", view=True)
+def _bitcast(call: Call, x: Tensor, _dtype: Any) -> Tensor:
+    return pel.bitcast(x, call.dtype)
+
+
+@lowers("expand", view=True)
+def _expand(call: Call, x: Tensor, _size: Sizes, implicit: bool = False) -> Tensor:
+    return pel.broadcast_to(x, call.shape)
+
+
+@lowers("copy")
+def _copy(call: Call, _x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return pel.broadcast_to(source, call.shape)
+
+
+@lowers("permute", view=True)
+def _permute(_call: Call, x: Tensor, dims: list[int]) -> Tensor:
+    return pel.permute_dims(x, dims)
+
+
+def _along(x: Tensor, dim: int, item: Any) -> tuple[Any, ...]:
+    return (_ALL,) * (dim % x.ndim) + (item,)
+
+
+def _span(x: Tensor, dim: int, start: Any, count: Any, step: int) -> tuple[Any, ...]:
+    """The index of `count` elements. PyTorch has clamped the end already, by working out the count."""
+    if start is None or same(count, 0):
+        start = 0
+    elif (start < 0) is True:
+        start = pel._core._greater_size(start + x.shape[dim], 0)
+    return _along(x, dim, slice(start, 0 if same(count, 0) else start + (count - 1) * step + 1, step))
+
+
+@lowers("slice.Tensor", view=True)
+def _slice(call: Call, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    return x if same(call.shape[dim], x.shape[dim]) else x[_span(x, dim, start, call.shape[dim], step)]
+
+
+@lowers("select.int", view=True)
+def _select(_call: Call, x: Tensor, dim: int, index: Any) -> Tensor:
+    return x[_along(x, dim, index)]
+
+
+@lowers("diagonal", view=True)
+def _diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    rows = pel.moveaxis(x, (dim1, dim2), (-2, -1))
+    height, width = rows.shape[-2:]
+    line = rows.reshape(*rows.shape[:-2], height * width)
+    return line[_span(line, -1, offset if offset >= 0 else -offset * width, call.shape[-1], width + 1)]
+
+
+@lowers("unfold", view=True)
+def _unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    dim %= max(x.ndim, 1)
+    windows = pel.arange(call.shape[dim], device=call.device)[:, None] * step + pel.arange(size)
+    return pel.moveaxis(x[_along(x, dim, windows)], dim + 1, -1)
+
+
+def _written(x: Tensor, index: Any, value: Any) -> Tensor:
+    result = copy.copy(x)
+    result[index] = cast(value, x.dtype)
+    return result
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    _call: Call, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    return _written(x, _span(x, dim, start, source.shape[dim], step), source)
+
+
+@lowers("select_scatter")
+def _select_scatter(_call: Call, x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
+    return _written(x, _along(x, dim, index), source)
+
+
+@lowers("slice_backward")
+def _slice_backward(call: Call, seed: Tensor, _sizes: Sizes, dim: int, start: Any, _end: Any, step: int) -> Tensor:
+    return pull_back(lambda x: x[_span(x, dim, start, seed.shape[dim], step)], [call.full(0)], seed)[0]
+
+
+@lowers("select_backward")
+def _select_backward(call: Call, seed: Tensor, _sizes: Sizes, dim: int, index: Any) -> Tensor:
+    return pull_back(lambda x: x[_along(x, dim, index)], [call.full(0)], seed)[0]
+
+
+@lowers("cat")
+def _cat(call: Call, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    kept = [cast(part, call.dtype) for part in parts if not same(part.size, 0)]
+    return pel.concat(kept, dim) if kept else call.full(0)
+
+
+@lowers("flip prims::rev")
+def _flip(_call: Call, x: Tensor, dims: list[int]) -> Tensor:
+    return pel.flip(x, dims) if x.ndim else x
+
+
+@lowers("repeat")
+def _repeat(_call: Call, x: Tensor, repeats: Sizes) -> Tensor:
+    return pel.tile(x, repeats)
+
+
+@lowers("tril")
+def _tril(_call: Call, x: Tensor, diagonal: Any = 0) -> Tensor:
+    return pel.tril(x, diagonal)
+
+
+@lowers("triu")
+def _triu(_call: Call, x: Tensor, diagonal: Any = 0) -> Tensor:
+    return pel.triu(x, diagonal)
+
+
+@lowers("constant_pad_nd")
+def _pad(call: Call, x: Tensor, pad: Sizes, value: Any = 0) -> Tensor:
+    pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
+    grow = pel._core._greater_size
+    widths = [(grow(before, 0), grow(after, 0)) for before, after in pairs]
+    padded = pel.pad(x, widths, pel.full((), value, call.dtype, call.device))
+    starts = [grow(-before, 0) for before, _ in pairs]
+    return padded[tuple(slice(start, start + count) for start, count in zip(starts, call.shape, strict=True))]
+
+
+@lowers("embedding")
+def _embedding(_call: Call, weight: Tensor, ids: Tensor, *_for_the_gradient: Any) -> Tensor:
+    return pel.nn.embedding(ids, weight)
+
+
+@lowers("embedding_dense_backward")
+def _embedding_backward(call: Call, seed: Tensor, ids: Tensor, _count: Any, padding: Any, by_count: bool) -> Tensor:
+    if by_count:
+        raise Unsupported("it scales the gradient by how often each id occurs")
+    if not same(padding, -1):
+        seed = pel.where((ids == padding)[..., None], 0, seed)
+    return pull_back(lambda weight: pel.nn.embedding(ids, weight), [call.full(0)], seed)[0]
+
+
+@lowers("index_select")
+def _index_select(_call: Call, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return pel.take(x, index.reshape(-1), dim)
+
+
+def _numpy_index(indices: Indices) -> tuple[Any, ...]:
+    if any(index is not None and index.dtype in (pel.bool, pel.uint8) for index in indices):
+        raise Unsupported("a mask selects a number of elements that depends on data")
+    return tuple(_ALL if index is None else index for index in indices)
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def _index(_call: Call, x: Tensor, indices: Indices) -> Tensor:
+    return x[_numpy_index(indices)]
+
+
+def _accumulated(x: Tensor, index: tuple[Any, ...], values: Tensor) -> Tensor:
+    """Adding at an index is the transpose of reading there."""
+    if not pel.isdtype(x.dtype, "real floating"):
+        raise Unsupported("it adds integers at positions that may repeat")
+    return x + pull_back(lambda table: table[index], [x], pel.broadcast_to(values, x[index].shape))[0]
+
+
+@lowers("index_put _unsafe_index_put")
+def _index_put(_call: Call, x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is pel.bool and values.ndim == 0:
+        mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+        return pel.where(mask, x + values if accumulate else cast(values, x.dtype), x)
+    return (_accumulated if accumulate else _written)(x, _numpy_index(indices), values)
+
+
+def _corner(x: Tensor, shape: Sizes, spared: int | None = None) -> Tensor:
+    """The first elements of each axis, as many as the shape has."""
+    return x[tuple(_ALL if axis == spared else slice(extent) for axis, extent in enumerate(shape))]
+
+
+@lowers("gather")
+def _gather(_call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return pel.take_along_axis(_corner(x, index.shape, dim % max(x.ndim, 1)), index, dim)
+
+
+def _coordinates(call: Call, dim: int, index: Tensor) -> tuple[Tensor, ...]:
+    if index.ndim == 0:
+        raise Unsupported("its index has no axis")
+    return tuple(index if axis == dim % index.ndim else call.positions(index.shape, axis) for axis in range(index.ndim))
+
+
+@lowers("scatter.src scatter.value")
+def _scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    is_array = isinstance(source, Tensor) and source.ndim > 0
+    return _written(x, _coordinates(call, dim, index), _corner(source, index.shape) if is_array else source)
+
+
+@lowers("scatter_add")
+def _scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _accumulated(x, _coordinates(call, dim, index), _corner(source, index.shape))
+
+
+@lowers("scatter_reduce.two")
+def _scatter_reduce(
+    call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    if reduce not in ("sum", "mean"):
+        raise Unsupported(f"it combines by {reduce}")
+    total = _scatter_add(call, x if include_self else _scatter(call, x, dim, index, 0), dim, index, source)
+    if reduce == "sum":
+        return total
+    counts = _scatter_add(call, call.full(int(include_self)), dim, index, pel.ones_like(source))
+    return total / pel.maximum(counts, 1)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = pel.broadcast_to(mask, call.shape)
+    ranks = pel.cumulative_sum(mask.reshape(-1).astype(pel.int64)).reshape(call.shape)
+    return pel.where(mask, source.reshape(-1)[pel.maximum(ranks - 1, 0)], x)

@@ -1,0 +1,307 @@
+"""ATen's products, norms, convolutions and losses. Each stays whole, so that the compiler recognises it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pellucid as pel
+from pellucid._core import Tensor
+from pellucid._torch.lowering import Call, cast, lowers, pull_back, same, wide
+from pellucid._torch.sizes import Unsupported
+
+Ints = Sequence[int]
+Maybe = Tensor | None
+Results = tuple[Maybe, ...]
+
+
+@lowers("mm bmm mv dot")
+def _matmul(_call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@lowers("addmm baddbmm addmv")
+def _add_product(_call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == 1 and alpha == 1:
+        is_linear = b.ndim == 2 and bias.ndim == 1 and same(bias.shape[0], b.shape[1])
+        return pel.nn.linear(a, b.T, bias) if is_linear else a @ b + bias
+    return (a @ b) * alpha + (bias * beta if beta != 0 else 0)
+
+
+@lowers("_softmax")
+def _softmax(call: Call, x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    return pel.nn.softmax(cast(x, call.dtype), dim)
+
+
+@lowers("_log_softmax")
+def _log_softmax(call: Call, x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    return pel.nn.log_softmax(cast(x, call.dtype), dim)
+
+
+@lowers("_softmax_backward_data")
+def _softmax_backward(_call: Call, seed: Tensor, y: Tensor, dim: int, _dtype: Any) -> Tensor:
+    return wide(y) * (wide(seed) - pel.sum(wide(seed) * wide(y), dim, keepdims=True))
+
+
+@lowers("_log_softmax_backward_data")
+def _log_softmax_backward(_call: Call, seed: Tensor, y: Tensor, dim: int, _dtype: Any) -> Tensor:
+    return wide(seed) - pel.exp(wide(y)) * pel.sum(wide(seed), dim, keepdims=True)
+
+
+@lowers("nll_loss_backward")
+def _nll_loss_backward(
+    call: Call, seed: Tensor, _x: Tensor, target: Tensor, weight: Maybe, reduction: int, ignored: Any, total: Tensor
+) -> Tensor:
+    share = seed / total if reduction == 1 else seed
+    share = share[..., None] if share.ndim else share
+    hit = (call.positions(call.shape, -1) == target[..., None]) & (target != ignored)[..., None]
+    return pel.where(hit, -share if weight is None else -share * weight, 0)
+
+
+@lowers("native_dropout")
+def _dropout(call: Call, x: Tensor, p: float, train: bool | None) -> Results:
+    if train is False:
+        return x, pel.ones_like(x, pel.bool)
+    keep = pel.random.uniform(call.shape, pel.float32, call.device, call.scope.random_state) >= p
+    return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
+
+
+def _last(count: int) -> list[int]:
+    return list(range(-count, 0))
+
+
+def _moments(x: Tensor, axes: Ints) -> tuple[Tensor, Tensor]:
+    mean = pel.mean(wide(x), axes, keepdims=True)
+    centred = wide(x) - mean
+    return mean, pel.mean(centred * centred, axes, keepdims=True)
+
+
+def _over_last_axes(norm: Callable[[Tensor], Tensor], x: Tensor, count: int, weight: Maybe) -> Tensor:
+    """Without a weight to say otherwise, Pellucid's norms take the last axis alone."""
+    return norm(x) if weight is not None or count == 1 else norm(x.reshape(*x.shape[:-count], -1)).reshape(x.shape)
+
+
+@lowers("native_layer_norm")
+def _layer_norm(_call: Call, x: Tensor, shape: Ints, weight: Maybe, bias: Maybe, eps: float) -> Results:
+    mean, variance = _moments(x, _last(len(shape)))
+    norm = functools.partial(pel.nn.layer_norm, weight=weight, bias=bias, eps=eps)
+    return _over_last_axes(norm, x, len(shape), bias if weight is None else weight), mean, pel.rsqrt(variance + eps)
+
+
+@lowers("_fused_rms_norm")
+def _rms_norm(call: Call, x: Tensor, shape: Ints, weight: Maybe, eps: float | None) -> Results:
+    eps = pel.finfo(wide(x)).eps if eps is None else eps
+    rstd = pel.rsqrt(pel.mean(wide(x) * wide(x), _last(len(shape)), keepdims=True) + eps)
+    return _over_last_axes(functools.partial(pel.nn.rms_norm, weight=weight, eps=eps), x, len(shape), weight), rstd
+
+
+@lowers("native_layer_norm_backward")
+def _layer_norm_backward(
+    _call: Call, seed: Tensor, x: Tensor, shape: Ints, mean: Tensor, rstd: Tensor, weight: Maybe, *_rest: Any
+) -> Results:
+    inner, outer = _last(len(shape)), list(range(x.ndim - len(shape)))
+    seed, unit = wide(seed), (wide(x) - mean) * rstd
+    scaled = seed if weight is None else seed * wide(weight)
+    through = pel.mean(scaled, inner, keepdims=True) + unit * pel.mean(scaled * unit, inner, keepdims=True)
+    return (scaled - through) * rstd, pel.sum(seed * unit, outer), pel.sum(seed, outer)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return wide(values).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _all_but_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm_with(
+    _call: Call, x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, _momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    return pel.nn.batch_norm(x, mean, variance, weight, bias, eps=eps), mean, pel.rsqrt(wide(variance) + eps)
+
+
+@lowers("_native_batch_norm_legit_functional")
+def _batch_norm(
+    call: Call,
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Results:
+    running = (running_mean, running_variance)
+    if not training:
+        return *_batch_norm_with(call, x, weight, bias, *running, momentum, eps), *running
+    mean, variance = (moment.reshape(-1) for moment in _moments(x, _all_but_channels(x)))
+    count = x.size // x.shape[1]
+    seen = (mean, variance * (count / (count - 1)))
+    tracked = (wide(old) * (1 - momentum) + new * momentum for old, new in zip(running, seen, strict=True))
+    return *_batch_norm_with(call, x, weight, bias, mean, variance, momentum, eps), *tracked
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def _batch_norm_alone(
+    call: Call, x: Tensor, weight: Maybe, bias: Maybe, _training: bool, momentum: float, eps: float
+) -> Results:
+    mean, variance = (moment.reshape(-1) for moment in _moments(x, _all_but_channels(x)))
+    return _batch_norm_with(call, x, weight, bias, mean, variance, momentum, eps)
+
+
+@lowers("native_batch_norm_backward")
+def _batch_norm_backward(
+    _call: Call,
+    seed: Tensor,
+    x: Tensor,
+    weight: Maybe,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    training: bool,
+    eps: float,
+    _wanted: Any,
+) -> Results:
+    if not training:
+        mean, rstd = running_mean, pel.rsqrt(wide(running_variance) + eps)
+    seed, unit = wide(seed), (wide(x) - _per_channel(mean, x)) * _per_channel(rstd, x)
+    of_weight, of_bias = pel.sum(seed * unit, _all_but_channels(x)), pel.sum(seed, _all_but_channels(x))
+    if training:
+        count = x.size // x.shape[1]
+        seed = seed - _per_channel(of_bias / count, x) - unit * _per_channel(of_weight / count, x)
+    return seed * _per_channel(rstd if weight is None else rstd * wide(weight), x), of_weight, of_bias
+
+
+@lowers("native_group_norm")
+def _group_norm(
+    _call: Call, x: Tensor, weight: Maybe, bias: Maybe, batch: Any, _c: Any, _area: Any, groups: int, eps: float
+) -> Results:
+    mean, variance = _moments(x.reshape(batch, groups, -1), [-1])
+    return pel.nn.group_norm(x, groups, weight, bias, eps), mean[..., 0], pel.rsqrt(variance + eps)[..., 0]
+
+
+def _each_axis(given: Ints | int, axes: int) -> list[int]:
+    items = [given] if isinstance(given, int) else list(given)
+    return items * axes if len(items) == 1 else items
+
+
+@lowers("convolution")
+def _convolution(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Tensor:
+    if x.ndim > 4:
+        raise Unsupported("it convolves along three axes")
+    if not transposed:
+        return (pel.nn.conv1d if x.ndim == 3 else pel.nn.conv2d)(x, weight, bias, stride, padding, dilation, groups)
+    if x.ndim == 4:
+        return pel.nn.conv_transpose2d(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    flat = ([*stride, 1], [*padding, 0], [*dilation, 1], True, [*output_padding, 0])
+    return _convolution(call, x[..., None], weight[..., None], bias, *flat, groups)[..., 0]
+
+
+@lowers("convolution_backward")
+def _convolution_backward(call: Call, seed: Tensor, x: Tensor, weight: Tensor, _bias: Any, *rest: Any) -> Results:
+    gradients = pull_back(lambda x, weight: _convolution(call, x, weight, None, *rest[:-1]), [x, weight], seed)
+    return *gradients, pel.sum(seed, _all_but_channels(seed))
+
+
+def _window_elements(
+    call: Call, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, fill: Any
+) -> list[Tensor]:
+    """For each place in the kernel, in row-major order, that element of every window."""
+    counts = call.shape[-len(kernel) :]
+    reach = [(count - 1) * step + 1 for count, step in zip(counts, stride, strict=True)]
+    widths = [(before, before + step) for before, step in zip(padding, stride, strict=True)]
+    padded = pel.pad(x, [(0, 0)] * (x.ndim - len(kernel)) + widths, fill)
+    firsts = itertools.product(*(range(0, size * gap, gap) for size, gap in zip(kernel, dilation, strict=True)))
+    spans = ([slice(a, a + n, step) for a, n, step in zip(first, reach, stride, strict=True)] for first in firsts)
+    return [padded[(..., *span)] for span in spans]
+
+
+def _max_pool(axes: int) -> Callable[..., Results]:
+    def pool(
+        call: Call,
+        x: Tensor,
+        kernel: Ints,
+        stride: Ints = (),
+        padding: Ints = (0,),
+        dilation: Ints = (1,),
+        ceil_mode: bool = False,
+    ) -> Results:
+        window = [_each_axis(each, axes) for each in (kernel, stride or kernel, padding, dilation)]
+        if axes == 2 and not call.uses(1):
+            return pel.nn.max_pool2d(x, window[0], window[1], window[2], window[3], ceil_mode), None
+        area = x.shape[-axes:]
+        numbers = pel.arange(math.prod(area), device=call.device).reshape(area)
+        values, places = (_window_elements(call, each, *window, -1 * (each is numbers)) for each in (x, numbers))
+        best, place = values[0], pel.broadcast_to(places[0], call.shape)
+        for value, at in zip(values[1:], places[1:], strict=True):
+            better = (at >= 0) & ((place < 0) | (value > best) | pel.isnan(value))
+            best, place = pel.where(better, value, best), pel.where(better, at, place)
+        return best, place
+
+    return pool
+
+
+lowers("max_pool2d_with_indices")(_max_pool(2))
+lowers("max_pool3d_with_indices")(_max_pool(3))
+
+
+@lowers("max_pool2d_with_indices_backward")
+def _max_pool_backward(_call: Call, seed: Tensor, x: Tensor, kernel: Ints, stride: Ints, *rest: Any) -> Tensor:
+    return pull_back(lambda x: pel.nn.max_pool2d(x, kernel, stride or kernel, *rest[:-1]), [x], seed)[0]
+
+
+@lowers("avg_pool2d")
+def _avg_pool(
+    _call: Call,
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    if divisor_override is not None:
+        raise Unsupported("it has a divisor of its own")
+    return pel.nn.avg_pool2d(x, kernel, stride or kernel, padding, ceil_mode, count_include_pad)
+
+
+@lowers("avg_pool2d_backward")
+def _avg_pool_backward(call: Call, seed: Tensor, x: Tensor, *window: Any) -> Tensor:
+    return pull_back(lambda x: _avg_pool(call, x, *window), [x], seed)[0]
+
+
+@lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_avg_pool(call: Call, x: Tensor, counts: Sequence[Any]) -> Tensor:
+    x = wide(x)
+    for axis, count in zip(_last(len(counts)), counts, strict=True):
+        x, extent = pel.moveaxis(x, axis, -1), x.shape[axis]
+        if same(extent % count, 0):
+            x = pel.mean(x.reshape(*x.shape[:-1], count, extent // count), -1)
+        else:
+            window = pel.arange(count, device=call.device)[:, None]
+            first, end = window * extent // count, ((window + 1) * extent + count - 1) // count
+            places = first + pel.arange((extent + count - 1) // count + 1)
+            x = pel.sum(pel.where(places < end, x[..., pel.minimum(places, extent - 1)], 0), -1) / (end - first)[:, 0]
+        x = pel.moveaxis(x, -1, axis)
+    return x
+
+
+@lowers("_adaptive_avg_pool2d_backward")
+def _adaptive_avg_pool_backward(call: Call, seed: Tensor, x: Tensor) -> Tensor:
+    return pull_back(lambda x: _adaptive_avg_pool(call, x, seed.shape[-2:]), [x], seed)[0]
