@@ -92,7 +92,9 @@ def _train(name: str, folder: str) -> dict[str, Any]:
 
 
 def _train_cold(name: str, folder: str) -> dict[str, Any]:
-    caches = {switch: f"{folder}/{switch}" for switch in ("PELLUCID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    caches = {
+        switch: f"{folder}/{switch}" for switch in ("PELLUCID_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    }
     environment = os.environ | caches | {"CUDA_CACHE_DISABLE": "1"}
     command = [sys.executable, __file__, name, folder]
     result: dict[str, Any] = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
@@ -105,7 +107,9 @@ def run() -> Iterator[Result]:
         runs = {name: _train_cold(name, folder) for name in (OURS, "torch.compile")}
         ours, theirs = (each["losses"] for each in runs.values())
         gap = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
-        print(f"train: the loss goes from {ours[0]:.3f} to {ours[-1]:.3f}, within {gap:.2%} of PyTorch's", file=sys.stderr)
+        print(
+            f"train: the loss goes from {ours[0]:.3f} to {ours[-1]:.3f}, within {gap:.2%} of PyTorch's", file=sys.stderr
+        )
         if not gap < 0.02:
             raise SystemExit(f"train: the losses differ.\n{ours}\n{theirs}")
         yield Result("first_step", SHAPE, {name: each["first"] for name, each in runs.items()}, 0, "s")

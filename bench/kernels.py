@@ -152,7 +152,9 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     contenders = {OURS: repeat(lambda: ours(our_sets), pel.eval)}
     if case.operations is None:
         work = size + sum(math.prod(x.shape) for x in _as_tuple(first)) * dtype.itemsize
-        pairs = [[torch.randn(work // 2 // dtype.itemsize, device=peer_device, dtype=dtype) for _ in "ab"] for _ in sets]
+        pairs = [
+            [torch.randn(work // 2 // dtype.itemsize, device=peer_device, dtype=dtype) for _ in "ab"] for _ in sets
+        ]
         # The driver's copy is slow at some sizes, where a kernel that reads and writes each byte is not.
         contenders["copy"] = peer(torch.Tensor.copy_, pairs)
         contenders["copy kernel"] = peer(lambda to, source: torch.neg(source, out=to), pairs)

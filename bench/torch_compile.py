@@ -114,7 +114,9 @@ def _steady(name: str, mode: str, device: str) -> Result:
     if left or not ours < max(1e-3, 2 * theirs):
         raise SystemExit(f"{name}: the relative error is {ours:.2g}, and the peer's {theirs:.2g}. {' '.join(left)}")
     contenders = {backend: repeat(step, _wait) for backend, step in steps.items()}
-    return Result("compile", f"{name} {mode} {shape}", medians(contenders, rounds=5, sample=0.1, pause=0.05), 1, "calls/s")
+    return Result(
+        "compile", f"{name} {mode} {shape}", medians(contenders, rounds=5, sample=0.1, pause=0.05), 1, "calls/s"
+    )
 
 
 def measure(name: str, mode: str, device: str) -> Iterator[Result]:

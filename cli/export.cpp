@@ -71,15 +71,15 @@ Command export_command() {
     chosen.targets.push_back(text);
   };
   Options options = model_options(arguments->model);
-  options.insert(
-      options.end(),
-      {{"--output", "DIR", "The folder to write to", [&chosen](Text text) { chosen.output = text; }, Option::Use::Required},
-       {"--name", "NAME", "Of the files, and the prefix of the names in C (default: model)",
-        [&chosen](Text text) { chosen.name = text; }},
-       {"--target", "NAME", "Such as x86-avx2 or sm_90a. The best is picked at load (default: the device's)", add_target,
-        Option::Use::Repeated},
-       {"--shape", "NAME=AxB..C", "The extents that an input may have (default: all that the model takes)",
-        [&chosen](Text text) { add_ranges(chosen, text); }, Option::Use::Repeated}});
+  options.insert(options.end(),
+                 {{"--output", "DIR", "The folder to write to", [&chosen](Text text) { chosen.output = text; },
+                   Option::Use::Required},
+                  {"--name", "NAME", "Of the files, and the prefix of the names in C (default: model)",
+                   [&chosen](Text text) { chosen.name = text; }},
+                  {"--target", "NAME", "Such as x86-avx2 or sm_90a. The best is picked at load (default: the device's)",
+                   add_target, Option::Use::Repeated},
+                  {"--shape", "NAME=AxB..C", "The extents that an input may have (default: all that the model takes)",
+                   [&chosen](Text text) { add_ranges(chosen, text); }, Option::Use::Repeated}});
   return {"export", "Write a model as a C library that needs neither Pellucid nor a compiler", std::move(options),
           [arguments] { return write_export(*arguments); }};
 }

@@ -31,7 +31,11 @@ JsonObject as_json(const std::string& workload, const TuneReport& report) {
   for (const TunedKernel& kernel : report.kernels) {
     std::vector<JsonObject> trials;
     for (const Trial& trial : kernel.trials)
-      trials.emplace_back().text("plan", trial.plan).integer("rank", trial.rank).number("seconds", trial.seconds).text("dropped", trial.dropped);
+      trials.emplace_back()
+          .text("plan", trial.plan)
+          .integer("rank", trial.rank)
+          .number("seconds", trial.seconds)
+          .text("dropped", trial.dropped);
     kernels.emplace_back()
         .text("kernel", kernel.kernel)
         .integer("launches", kernel.launches)
@@ -42,7 +46,11 @@ JsonObject as_json(const std::string& workload, const TuneReport& report) {
         .number("seconds", kernel.seconds)
         .objects("trials", trials);
   }
-  return JsonObject().text("name", workload).number("speedup", report.speedup()).number("seconds", report.seconds).objects("kernels", kernels);
+  return JsonObject()
+      .text("name", workload)
+      .number("speedup", report.speedup())
+      .number("seconds", report.seconds)
+      .objects("kernels", kernels);
 }
 
 int tune_model(const Arguments& arguments) {
@@ -66,10 +74,12 @@ int tune_model(const Arguments& arguments) {
     const TuneReport report = tune([&] { eval(workload.function(workload.inputs)); }, {share, progress});
     left -= report.seconds;
     reports.push_back(as_json(workload.name, report));
-    if (!arguments.model.json) print(fmt::format("{}, {}\n\n{}\n", arguments.model.name, workload.name, to_text(report)));
+    if (!arguments.model.json)
+      print(fmt::format("{}, {}\n\n{}\n", arguments.model.name, workload.name, to_text(report)));
     if (!arguments.save.empty()) save_plans(arguments.save);
   }
-  if (arguments.model.json) print(JsonObject().boolean("interrupted", interrupted != 0).objects("workloads", reports).str() + "\n");
+  if (arguments.model.json)
+    print(JsonObject().boolean("interrupted", interrupted != 0).objects("workloads", reports).str() + "\n");
   print_note(arguments.save.empty() ? "[nothing was kept: --save FILE writes the plans]"
                                     : fmt::format("[set PELLUCID_PLANS={} to use these plans]", arguments.save));
   return 0;
@@ -85,7 +95,8 @@ Command tune_command() {
                      [arguments](const std::string& text) { arguments->budget = number_in(text, 0.001); }});
   options.push_back({"--save", "FILE", "Write the plans, also those found before an interrupt",
                      [arguments](const std::string& text) { arguments->save = text; }});
-  return {"tune", "Search for faster plans, each checked by the oracle", std::move(options), [arguments] { return tune_model(*arguments); }};
+  return {"tune", "Search for faster plans, each checked by the oracle", std::move(options),
+          [arguments] { return tune_model(*arguments); }};
 }
 
 }  // namespace pellucid::cli

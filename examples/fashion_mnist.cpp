@@ -84,7 +84,8 @@ void train(const std::string& folder, int epochs) {
       const Tensor rows = pel::asarray<std::int64_t>({order.data() + i * kBatch, kBatch}, {kBatch});
       optimizer.lr = schedule(epoch * steps + i);
       const Tensor loss = step(data.images[rows], data.labels[rows]);
-      if (i % 100 == 0) std::printf("epoch %d, step %d: loss %.3f\n", epoch + 1, static_cast<int>(i), loss.item<double>());
+      if (i % 100 == 0)
+        std::printf("epoch %d, step %d: loss %.3f\n", epoch + 1, static_cast<int>(i), loss.item<double>());
     }
     double right = 0;
     double seen = 0;

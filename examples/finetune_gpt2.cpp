@@ -20,7 +20,8 @@ void finetune(const std::string& path, const std::string& output, const std::str
   if (!(text << std::ifstream(path).rdbuf())) throw pel::FileError("cannot read any text from " + path);
   pel::models::Model model(name, {.dtype = pel::DType::Float32});
   const std::vector<std::int64_t> tokens = model.tokenizer().encode(text.str());
-  if (std::ssize(tokens) <= kLength) throw pel::ValueError("the text needs more than " + std::to_string(kLength) + " tokens");
+  if (std::ssize(tokens) <= kLength)
+    throw pel::ValueError("the text needs more than " + std::to_string(kLength) + " tokens");
 
   pel::optim::AdamW optimizer(model);
   const pel::optim::Schedule schedule = pel::optim::cosine_decay(1e-4, steps);
@@ -55,7 +56,8 @@ int main(int count, char** arguments) {
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
-    finetune(arguments[1], arguments[2], count > 3 ? arguments[3] : "openai-community/gpt2", count > 4 ? std::stoi(arguments[4]) : 100);
+    finetune(arguments[1], arguments[2], count > 3 ? arguments[3] : "openai-community/gpt2",
+             count > 4 ? std::stoi(arguments[4]) : 100);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "finetune_gpt2: %s\n", error.what());
     return 1;

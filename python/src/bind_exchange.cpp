@@ -244,8 +244,7 @@ void bind_exchange(nb::module_& core, nb::class_<Tensor>& tensor) {
       "float32, and its ints int64.");
   core.def("_lend", &lend);
   core.def("_at_address", &at_address);
-  core.def("_take_over_from",
-           [](Device& on, std::intptr_t stream) { take_over(on, consumer_of(stream).stream); });
+  core.def("_take_over_from", [](Device& on, std::intptr_t stream) { take_over(on, consumer_of(stream).stream); });
   core.def("_device_names", &devices);
   core.attr("_MAX_RANK") = ir::kMaxRank;
   core.def("from_dlpack", &from_dlpack, "x"_a, nb::kw_only(), "device"_a = nb::none(), "copy"_a = nb::none(),

@@ -105,7 +105,7 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
   const schedule::Arranged arranged = schedule::arrange(schedule::recognize(outputs), allowed);
   const schedule::Prepared prepared = schedule::prepare(arranged.outputs, allowed);
   note(options, "prepare", tensor_spec(), prepared.outputs);
-  const schedule::Schedule schedule = 
+  const schedule::Schedule schedule =
       schedule::order(schedule::schedule(prepared, options.donated), prepared.outputs, target);
 
   Compiled compiled{.symbols = find_all(outputs, Op::Symbol),

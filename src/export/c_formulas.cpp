@@ -11,9 +11,7 @@ namespace {
 using ir::Node;
 using ir::Op;
 
-std::string literal(std::int64_t value) {
-  return value == INT64_MIN ? "INT64_MIN" : fmt::format("INT64_C({})", value);
-}
+std::string literal(std::int64_t value) { return value == INT64_MIN ? "INT64_MIN" : fmt::format("INT64_C({})", value); }
 
 std::string_view infix_of(Op op) {
   switch (op) {

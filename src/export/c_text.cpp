@@ -10,7 +10,8 @@ namespace {
 
 // Of C and C++, and macros of the headers that the sources include, as far as someone might name a size so.
 constexpr std::string_view kReserved =
-    " alignas alignof and asm auto bool break case catch char class concept const continue default delete do double else"
+    " alignas alignof and asm auto bool break case catch char class concept const continue default delete do double "
+    "else"
     " enum errno explicit export extern false float for friend goto if inline int linux long mutable namespace new not"
     " operator or private protected public register requires restrict return short signed sizeof static struct switch"
     " template this throw true try typedef typename typeof union unix unsigned using virtual void volatile while xor ";

@@ -29,7 +29,8 @@ std::vector<Target> targets_of(const BoundGraph& call, const ExportOptions& opti
     if (std::ranges::count(targets, name, &Target::name) == 0) targets.push_back(export_target(name, *call.device));
   }
   std::ranges::stable_sort(targets, std::greater(), [](const Target& target) {
-    return std::tuple(target.language == Language::Cuda, target.architecture, target.vector_bytes, target.matrix.size());
+    return std::tuple(target.language == Language::Cuda, target.architecture, target.vector_bytes,
+                      target.matrix.size());
   });
   return targets;
 }
@@ -47,7 +48,8 @@ Exported export_function(const BoundGraph& call, const ExportOptions& options) {
   interface.start(sources.formulas, *call.form);
   sources.tables = interface.table(sources.formulas) + "\n";
   const auto path = [&](const std::string& file) { return options.output + "/" + file; };
-  Exported exported{.header = path(name + ".h"), .library = path("lib" + name + ".so"), .weights = path(name + ".weights")};
+  Exported exported{
+      .header = path(name + ".h"), .library = path("lib" + name + ".so"), .weights = path(name + ".weights")};
   std::string variants;
   for (Identifiers prefixes; const Target& target : targets) {
     const std::string prefix = prefixes.add(name + "_" + target.name);
@@ -56,10 +58,11 @@ Exported export_function(const BoundGraph& call, const ExportOptions& options) {
     variants += "&" + prefix + ", ";
   }
   sources.tables += fmt::format(
-      "static const pel_variant* const variants[] = {{{}NULL}};\nstatic const pel_file_header file_header = {};\n", variants,
-      sources.weights.header());
+      "static const pel_variant* const variants[] = {{{}NULL}};\nstatic const pel_file_header file_header = {};\n",
+      variants, sources.weights.header());
   const std::string limits = fmt::format(
-      "enum {{ PEL_VALUES = {}, PEL_MOST_BUFFERS = {}, PEL_MOST_SCALARS = {}, PEL_MOST_VIEWS = {}, PEL_MOST_REGIONS = {} }};",
+      "enum {{ PEL_VALUES = {}, PEL_MOST_BUFFERS = {}, PEL_MOST_SCALARS = {}, PEL_MOST_VIEWS = {}, PEL_MOST_REGIONS = "
+      "{} }};",
       sources.formulas.count(), sources.buffers, sources.scalars, sources.views, sources.regions);
 
   std::vector<SourceFile> files = std::move(sources.files);

@@ -43,7 +43,9 @@ void check_outputs(const CallForm& form) {
 
 }  // namespace
 
-Node bytes_of(const Node& tensor) { return ir::product({ir::product(tensor.shape()), ir::index(size_of(tensor.dtype()))}); }
+Node bytes_of(const Node& tensor) {
+  return ir::product({ir::product(tensor.shape()), ir::index(size_of(tensor.dtype()))});
+}
 
 Interface::Interface(const CallForm& form, const ExportOptions& options) {
   check_outputs(form);
@@ -118,8 +120,9 @@ std::string Interface::table(CFormulas& formulas) const {
   for (const Tensor& tensor : tensors) {
     std::vector<std::string> extents;
     for (const Node& extent : tensor.value.shape()) extents.push_back(std::to_string(formulas.add(extent)));
-    rows.push_back(fmt::format("{{{}, \"{}\", {}, {}, {}, {{{}}}}}", c_string(tensor.name), name_of(tensor.value.dtype()),
-                               static_cast<int>(tensor.role), formulas.add(bytes_of(tensor.value)), extents.size(),
+    rows.push_back(fmt::format("{{{}, \"{}\", {}, {}, {}, {{{}}}}}", c_string(tensor.name),
+                               name_of(tensor.value.dtype()), static_cast<int>(tensor.role),
+                               formulas.add(bytes_of(tensor.value)), extents.size(),
                                extents.empty() ? "0" : joined(extents)));
   }
   std::string source;

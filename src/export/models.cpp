@@ -24,7 +24,8 @@ void check_shapes(const ExportOptions& options, const std::vector<std::string>& 
       fail<ValueError>("export: {} is no input. The model takes {}", formats::quoted(name), joined(inputs));
     for (const Range& range : ranges) {
       if (range.min < 1 || range.min > range.max)
-        fail<ValueError>("export: an extent of {} cannot be from {} to {}", formats::quoted(name), range.min, range.max);
+        fail<ValueError>("export: an extent of {} cannot be from {} to {}", formats::quoted(name), range.min,
+                         range.max);
     }
   }
 }
@@ -115,7 +116,8 @@ Exported export_model(const models::Model& model, const ExportOptions& options) 
   check_shapes(options, {"ids"});
   const std::int64_t context = model.config().context_length;
   const auto given = options.shapes.find("ids");
-  const std::vector<Range> ids = given != options.shapes.end() ? given->second : std::vector<Range>{{1, 1}, {1, context}};
+  const std::vector<Range> ids =
+      given != options.shapes.end() ? given->second : std::vector<Range>{{1, 1}, {1, context}};
   if (ids.size() != 2 || ids[0].min != ids[0].max || ids[1].max > context)
     fail<ValueError>("export: ids has the shape [batch, tokens], with a fixed batch and at most {} tokens", context);
 

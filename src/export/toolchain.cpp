@@ -37,7 +37,8 @@ const cpu::InstructionSet* instructions_of(const std::string& target) {
   return found == cpu::known_instruction_sets().end() ? nullptr : &*found;
 }
 
-KernelCode processor_code(const Compiled& compiled, const cpu::InstructionSet& instructions, const std::string& prefix) {
+KernelCode processor_code(const Compiled& compiled, const cpu::InstructionSet& instructions,
+                          const std::string& prefix) {
   KernelCode code{.runs_here = prefix + "_runs_here"};
   std::string tests;
   for (const std::string& feature : instructions.features)
@@ -71,10 +72,12 @@ KernelCode gpu_code(const Compiled& compiled, const Target& target, const std::s
   const cuda::Nvrtc nvrtc = cuda::Nvrtc::open();
   Words images(compiled.kernels.size() * architectures.size());
   run_in_parallel(images.size(), available_processors(), [&](std::size_t i) {
-    images[i] = nvrtc.compile(compiled.kernels[i / architectures.size()].source, architectures[i % architectures.size()]).code;
+    images[i] =
+        nvrtc.compile(compiled.kernels[i / architectures.size()].source, architectures[i % architectures.size()]).code;
   });
 
-  KernelCode code{.files = {{prefix + ".cu"}, {prefix + ".c", "// What NVRTC made of " + prefix + ".cu.\n"}}, .runs_here = "NULL"};
+  KernelCode code{.files = {{prefix + ".cu"}, {prefix + ".c", "// What NVRTC made of " + prefix + ".cu.\n"}},
+                  .runs_here = "NULL"};
   for (std::size_t i = 0; i < compiled.kernels.size(); ++i) {
     code.files[0].text += compiled.kernels[i].source + "\n";
     Words symbols{"NULL", "NULL"};
@@ -91,7 +94,8 @@ KernelCode gpu_code(const Compiled& compiled, const Target& target, const std::s
 }  // namespace
 
 Target export_target(const std::string& name, const Device& device) {
-  if (device.target().name == name && (instructions_of(name) != nullptr || name.starts_with("sm_"))) return device.target();
+  if (device.target().name == name && (instructions_of(name) != nullptr || name.starts_with("sm_")))
+    return device.target();
   Target target = target_named(name);
   if (target.language == Language::Cuda) return target;
   const cpu::InstructionSet* instructions = instructions_of(name);
@@ -140,9 +144,10 @@ SourceFile makefile_for(const std::string& name, const std::vector<SourceFile>& 
     rules += fmt::format("{}: {}\n\t$(CC) $(CFLAGS) $(REQUIRED) {} -c $< -o $@\n", objects.back(), file.name,
                          joined(file.flags, " "));
   }
-  return {name + ".mk", fmt::format("# make -f {0}.mk builds the library again.\nREQUIRED = {1}\n\nlib{0}.so: {2}\n\t$(CC) "
-                                    "$(LDFLAGS) $^ {3} -o $@\n{4}",
-                                    name, joined(common_flags(), " "), joined(objects, " "), joined(link_flags(name), " "), rules)};
+  return {name + ".mk",
+          fmt::format("# make -f {0}.mk builds the library again.\nREQUIRED = {1}\n\nlib{0}.so: {2}\n\t$(CC) "
+                      "$(LDFLAGS) $^ {3} -o $@\n{4}",
+                      name, joined(common_flags(), " "), joined(objects, " "), joined(link_flags(name), " "), rules)};
 }
 
 }  // namespace pellucid::exporting

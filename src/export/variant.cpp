@@ -36,7 +36,8 @@ Weighted precomputed(const BoundGraph& call, const Interface& interface, const T
   const schedule::Separated parts = schedule::separate_constants(weighted.graph, constant, count, target);
   if (parts.constants.empty()) return weighted;
   const std::vector<BufferPtr> values =
-      make_executable(ir::tuple(parts.constants), *call.device, {.numerics = call.options.numerics})->run(weighted.inputs);
+      make_executable(ir::tuple(parts.constants), *call.device, {.numerics = call.options.numerics})
+          ->run(weighted.inputs);
   weighted.graph = parts.outputs;
   weighted.inputs.insert(weighted.inputs.end(), values.begin(), values.end());
   return weighted;
@@ -45,7 +46,11 @@ Weighted precomputed(const BoundGraph& call, const Interface& interface, const T
 class Tables {
  public:
   Tables(const Compiled& compiled, const Interface& interface, const std::string& prefix, Sources& sources)
-      : compiled_(compiled), interface_(interface), prefix_(prefix), sources_(sources), homes_(compiled.buffers.size()) {}
+      : compiled_(compiled),
+        interface_(interface),
+        prefix_(prefix),
+        sources_(sources),
+        homes_(compiled.buffers.size()) {}
 
   void define(const Target& target, const std::vector<BufferPtr>& inputs) {
     for (const Requirement& each : compiled_.requirements) sources_.formulas.require(each.condition, each.message);
@@ -74,8 +79,8 @@ class Tables {
                        array("pel_weight", "weights", weights_)};
     sources_.regions = std::max(sources_.regions, regions_.size());
     sources_.tables += fmt::format(
-        "static const pel_variant {} = {{\n    \"{}\", {}, {}, {}, {}, {}, {}, {},\n    {}}};\n\n", prefix_, target.name,
-        code.runs_here, kernels.size(), launches.size(), copies.size(), regions_.size(), weights_.size(),
+        "static const pel_variant {} = {{\n    \"{}\", {}, {}, {}, {}, {}, {}, {},\n    {}}};\n\n", prefix_,
+        target.name, code.runs_here, kernels.size(), launches.size(), copies.size(), regions_.size(), weights_.size(),
         std::ranges::count(compiled_.buffers, Kind::ErrorWord, &PlannedBuffer::kind), joined(arrays));
   }
 
@@ -130,7 +135,8 @@ class Tables {
         return fmt::format("{{{}, {}, {}}}", to, std::exchange(from, to), place(bytes_of(tensor.value)));
       };
       const bool updates = tensor.role == Interface::Role::Updated;
-      if (updates && compiled_.buffers[buffer].kind == Kind::Input) first.push_back(copy_to(new_region(bytes_of(tensor.value))));
+      if (updates && compiled_.buffers[buffer].kind == Kind::Input)
+        first.push_back(copy_to(new_region(bytes_of(tensor.value))));
       (updates ? last : first).push_back(copy_to(callers(i)));
     }
     first.insert(first.end(), last.begin(), last.end());
@@ -146,16 +152,18 @@ class Tables {
     }
     const std::optional<ir::WindowSweeps> sweeps = ir::sweeps_of(view);
     const auto [height, width] = sweeps.value_or(ir::WindowSweeps{});
-    const std::string corners = !sweeps ? "{0}, {0}"
-                                        : fmt::format("{{{}, {}}}, {{{}, {}}}", -width.before, -height.before,
-                                                      width.beyond(view[2][2].number()), height.beyond(view[2][1].number()));
+    const std::string corners =
+        !sweeps ? "{0}, {0}"
+                : fmt::format("{{{}, {}}}, {{{}, {}}}", -width.before, -height.before,
+                              width.beyond(view[2][2].number()), height.beyond(view[2][1].number()));
     const bool stored = std::ranges::any_of(
         program.instructions, [&](const Node& node) { return node.is(ir::Op::BulkStore) && node[1] == view; });
     const auto& info = view.as<ir::ViewInfo>();
-    return fmt::format("{{{}, {}, {}, {}, {{{}}}, {{{}}}, {{{}, {}, 1, 1, 1}}, {{1, {}, {}, 1, 1}}, {}, {:d}, {:d}, {}}}",
-                       view[0].number(), size_of(view[0].dtype()), place(view[1]), extents.size(), joined(extents),
-                       joined(strides), info.box_columns, info.box_rows, width.stride, height.stride, info.swizzle,
-                       stored, sweeps.has_value(), corners);
+    return fmt::format(
+        "{{{}, {}, {}, {}, {{{}}}, {{{}}}, {{{}, {}, 1, 1, 1}}, {{1, {}, {}, 1, 1}}, {}, {:d}, {:d}, {}}}",
+        view[0].number(), size_of(view[0].dtype()), place(view[1]), extents.size(), joined(extents), joined(strides),
+        info.box_columns, info.box_rows, width.stride, height.stride, info.swizzle, stored, sweeps.has_value(),
+        corners);
   }
 
   std::string kernel_row(std::size_t number, const std::string& code) {
@@ -169,8 +177,9 @@ class Tables {
     sources_.views = std::max(sources_.views, views.size());
     const Words arrays{array("int", fmt::format("scalars{}", number), scalars),
                        array("pel_view", fmt::format("views{}", number), views)};
-    return fmt::format("{{\"{}\", {}, {}, {}, {}, {}, {}, {}, {}}}", program.name, code, place(program.blocks), program.threads,
-                       program.local_bytes, program.buffers.size(), scalars.size(), views.size(), joined(arrays));
+    return fmt::format("{{\"{}\", {}, {}, {}, {}, {}, {}, {}, {}}}", program.name, code, place(program.blocks),
+                       program.threads, program.local_bytes, program.buffers.size(), scalars.size(), views.size(),
+                       joined(arrays));
   }
 
   const Compiled& compiled_;

@@ -50,7 +50,8 @@ std::string WeightsFile::header() const {
 
 void WeightsFile::write(const std::string& path) const {
   std::string start(kMagic);
-  for (const std::uint64_t number : {kVersion, end_}) start.append(reinterpret_cast<const char*>(&number), sizeof number);
+  for (const std::uint64_t number : {kVersion, end_})
+    start.append(reinterpret_cast<const char*>(&number), sizeof number);
   start += digest({digests_});
   start.resize(kAlignment);
   formats::AtomicFile file(path);

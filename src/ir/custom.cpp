@@ -28,7 +28,8 @@ Node make_custom(const CustomKernel& kernel, const std::vector<std::pair<Node, N
   const Node grid = substitute(kernel.grid, renamed);
   Nodes sources{tuple(std::move(values))};
   sources.insert(sources.end(), tensors.begin(), tensors.end());
-  return statement(Op::Custom, std::move(sources), to_text(grid.with_sources({grid[0], grid[1], index(kernel.subgroup)})));
+  return statement(Op::Custom, std::move(sources),
+                   to_text(grid.with_sources({grid[0], grid[1], index(kernel.subgroup)})));
 }
 
 CustomKernel kernel_of(const Node& custom) {
@@ -53,7 +54,9 @@ std::vector<int> written_slots(const Node& grid) {
   return {slots.begin(), slots.end()};
 }
 
-Node output_of(const Node& custom, int slot) { return {Op::Output, custom[slot + 1].type(), {custom}, std::int64_t{slot}}; }
+Node output_of(const Node& custom, int slot) {
+  return {Op::Output, custom[slot + 1].type(), {custom}, std::int64_t{slot}};
+}
 
 std::int64_t local_bytes_of(const Node& root) {
   std::int64_t end = 0;

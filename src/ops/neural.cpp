@@ -141,7 +141,8 @@ Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignor
     const Node outside = convert(logits.shape().back(), DType::Int64);
     const Node position = ir::where(counted, ir::where(ir::lt(target, 0), outside, target), like(target, 0));
     // The target is picked as the row goes by, so that nothing needs the logits afterwards.
-    const Node labels = convert(iota(logits.shape(), classes), logits.shape().back().max() <= INT32_MAX ? DType::Int32 : DType::Int64);
+    const Node labels =
+        convert(iota(logits.shape(), classes), logits.shape().back().max() <= INT32_MAX ? DType::Int32 : DType::Int64);
     const Node hit = ir::eq(labels, spread(take_along_axis(labels, position, classes), wide));
     loss = log_total - reduce(Op::Add, ir::where(hit, shifted, like(shifted, 0)), {classes});
   }

@@ -52,7 +52,8 @@ class Emitter {
     module_.execution_mode(spv::ExecutionModeLocalSize, {static_cast<std::uint32_t>(program_.threads), 1, 1});
     using namespace spirv_feature;
     for (const auto& [feature, capability, mode] :
-         {std::tuple(kSpecialValues, spv::CapabilitySignedZeroInfNanPreserve, spv::ExecutionModeSignedZeroInfNanPreserve),
+         {std::tuple(kSpecialValues, spv::CapabilitySignedZeroInfNanPreserve,
+                     spv::ExecutionModeSignedZeroInfNanPreserve),
           std::tuple(kSubnormals, spv::CapabilityDenormPreserve, spv::ExecutionModeDenormPreserve),
           std::tuple(kNearestEven, spv::CapabilityRoundingModeRTE, spv::ExecutionModeRoundingModeRTE)}) {
       for (const std::uint32_t width : {16U, 32U, 64U}) {
@@ -70,7 +71,9 @@ class Emitter {
     return scalars_.split(module_.value(spv::OpLoad, type, {variable}), lanes);
   }
 
-  Id multiply_add(Id a, Id b, Id c) { return scalars_.on_words(spv::OpIAdd, {scalars_.on_words(spv::OpIMul, {a, b}), c}); }
+  Id multiply_add(Id a, Id b, Id c) {
+    return scalars_.on_words(spv::OpIAdd, {scalars_.on_words(spv::OpIMul, {a, b}), c});
+  }
 
   /// Opens a branch if the grid may have more work groups than there are blocks.
   bool find_block() {
@@ -111,12 +114,11 @@ class Emitter {
 
   void emit(const Node& node) {
     switch (node.op()) {
-      case Op::Const:
-        define(node, {scalars_.literal(node)}, {.constant = integer_of(node).value_or(0)});
-        break;
+      case Op::Const: define(node, {scalars_.literal(node)}, {.constant = integer_of(node).value_or(0)}); break;
       case Op::Symbol: define_symbol(node); break;
       case Op::Launch:
-        define(node, {scalars_.convert(node.as<LaunchAxis>() == LaunchAxis::Block ? block_ : thread_, DType::UInt32, node.dtype())});
+        define(node, {scalars_.convert(node.as<LaunchAxis>() == LaunchAxis::Block ? block_ : thread_, DType::UInt32,
+                                       node.dtype())});
         break;
       case Op::Range: open_loop(node); break;
       case Op::End: close_loop(node[0]); break;
@@ -182,7 +184,8 @@ class Emitter {
   }
 
   void define_symbol(const Node& symbol) {
-    const auto number = static_cast<std::size_t>(std::ranges::find(program_.scalars, symbol) - program_.scalars.begin());
+    const auto number =
+        static_cast<std::size_t>(std::ranges::find(program_.scalars, symbol) - program_.scalars.begin());
     const Words words = memory_.argument(ArgumentBlock(program_).first_scalar + number);
     const DType dtype = symbol.dtype();
     // An index is only ever cast, and compute() takes as many words as the cast needs.
@@ -208,7 +211,8 @@ class Emitter {
     Words sources;
     for (const Node& source : node.sources()) sources.push_back(scalar(source));
     Address offset;
-    if (node.is(Op::Add) && is_signed(node.dtype()) && node[1].is(Op::Const) && node.bounds() != bounds_of(node.dtype())) {
+    if (node.is(Op::Add) && is_signed(node.dtype()) && node[1].is(Op::Const) &&
+        node.bounds() != bounds_of(node.dtype())) {
       offset = address(node[0]);
       offset.constant += node[1].number();
     }
@@ -222,7 +226,8 @@ class Emitter {
     const auto stop = std::ranges::find_if(
         body, [](const Node& node) { return node.is(Op::Range) || node.is(Op::End) || node.is(Op::Barrier); });
     const std::int64_t rounds = range[0].number();
-    return stop->is(Op::End) && rounds <= kMostUnrolledRounds && rounds * (stop - body.begin()) <= kMostUnrolledInstructions;
+    return stop->is(Op::End) && rounds <= kMostUnrolledRounds &&
+           rounds * (stop - body.begin()) <= kMostUnrolledInstructions;
   }
 
   void open_loop(const Node& range) {
@@ -233,7 +238,8 @@ class Emitter {
     module_.open_loop(
         [&] {
           round = module_.value(spv::OpLoad, type, {counter});
-          return scalars_.test(is_signed(range.dtype()) ? spv::OpSLessThan : spv::OpULessThan, {round, scalar(range[0])});
+          return scalars_.test(is_signed(range.dtype()) ? spv::OpSLessThan : spv::OpULessThan,
+                               {round, scalar(range[0])});
         },
         is_worth_unrolling(range) ? spv::LoopControlUnrollMask : spv::LoopControlMaskNone);
     scopes_.emplace_back();

@@ -30,8 +30,9 @@ Id Fragments::type_of(const Node& fragment) {
   module_.require(kCapabilityCooperativeMatrix, "SPV_KHR_cooperative_matrix");
   const auto& info = fragment.as<FragmentInfo>();
   const int use = info.use == FragmentUse::A ? 0 : info.use == FragmentUse::B ? 1 : 2;
-  return module_.type(kOpTypeCooperativeMatrix, {element_type(fragment.dtype()), module_.word(spv::ScopeSubgroup),
-                                                 module_.word(info.rows), module_.word(info.columns), module_.word(use)});
+  return module_.type(kOpTypeCooperativeMatrix,
+                      {element_type(fragment.dtype()), module_.word(spv::ScopeSubgroup), module_.word(info.rows),
+                       module_.word(info.columns), module_.word(use)});
 }
 
 void Fragments::declare(const Node& fragment) {

@@ -21,11 +21,11 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr int kDigitBits = 14;
 constexpr int kDigitMask = (1 << kDigitBits) - 1;
 constexpr std::array kTwoOverPi{
-    10430, 6198,  14649, 1045, 2687,  629,   8007,  13620, 14192, 3510, 2646,  6460,  4324,  1055,  14661, 9131,  14254,
-    15446, 1756,  9326,  3728, 9437,  2944,  1609,  3002,  8349,  1608, 7422,  1914,  12747, 1190,  10046, 14880, 9055,
-    5306,  15172, 8506,  6599, 154,   13407, 8080,  5017,  1880,  14723, 5326, 8009,  12817, 8075,  12158, 4739,  11391,
-    14487, 16375, 8281,  8255, 12079, 1122,  13728, 10676, 8045,  3487, 11506, 7980,  2487,  5073,  9206,  6777,  8170,
-    2909,  4731,  11039, 11237, 15454, 13264, 7399, 14218, 5284,  11942, 12269, 8113, 2019,  5584,  8536,  816};
+    10430, 6198,  14649, 1045,  2687,  629,   8007,  13620, 14192, 3510,  2646,  6460, 4324,  1055, 14661, 9131,  14254,
+    15446, 1756,  9326,  3728,  9437,  2944,  1609,  3002,  8349,  1608,  7422,  1914, 12747, 1190, 10046, 14880, 9055,
+    5306,  15172, 8506,  6599,  154,   13407, 8080,  5017,  1880,  14723, 5326,  8009, 12817, 8075, 12158, 4739,  11391,
+    14487, 16375, 8281,  8255,  12079, 1122,  13728, 10676, 8045,  3487,  11506, 7980, 2487,  5073, 9206,  6777,  8170,
+    2909,  4731,  11039, 11237, 15454, 13264, 7399,  14218, 5284,  11942, 12269, 8113, 2019,  5584, 8536,  816};
 
 /// A Chebyshev fit of erfc(x) exp(x^2) on [1, 6], in (x - 3) / (x + 3).
 const std::vector<double>& scaled_erfc_terms() {
@@ -138,8 +138,8 @@ class Functions {
   [[nodiscard]] Node erf(const Node& x) const {
     const Node a = clamped(magnitude(x), 6);
     const Node near = a * series(a * a, 19, [](int i) {
-      return (i % 2 == 0 ? 2 : -2) * std::numbers::inv_sqrtpi / (factorial(i) * (2 * i + 1));
-    });
+                        return (i % 2 == 0 ? 2 : -2) * std::numbers::inv_sqrtpi / (factorial(i) * (2 * i + 1));
+                      });
     const std::vector<double>& terms = scaled_erfc_terms();
     const Node scaled = series((a - 3) / (a + 3), static_cast<int>(terms.size()), [&](int i) { return terms[i]; });
     return with_sign_of(where(lt(a, 1), near, 1 - exp(-(a * a)) * scaled), x);

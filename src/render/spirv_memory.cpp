@@ -21,8 +21,8 @@ int log2(int power) { return std::countr_zero(static_cast<unsigned>(power)); }
 
 /// Vulkan lets a driver scale an array's index in 32 bits.
 bool is_far(const Address& address) {
-  return address.wide ||
-         (address.buffer.is(Op::Param) && address.buffer.shape()[0].max() > INT32_MAX / size_of(address.buffer.dtype()));
+  return address.wide || (address.buffer.is(Op::Param) &&
+                          address.buffer.shape()[0].max() > INT32_MAX / size_of(address.buffer.dtype()));
 }
 
 spv::Op atomic_instruction(Op op, bool sign) {
@@ -147,7 +147,8 @@ Memory::Pointer Memory::pointer(const Address& address, int bytes, bool writes, 
     if (has_feature(target_, spirv_feature::kLocalViews)) chain.insert(chain.begin() + 1, module_.word(0));
     place.id = module_.value(spv::OpAccessChain, module_.pointer_type(spv::StorageClassWorkgroup, element), chain);
   } else {
-    if (unit < 4) module_.require(unit == 1 ? spv::CapabilityStorageBuffer8BitAccess : spv::CapabilityStorageBuffer16BitAccess);
+    if (unit < 4)
+      module_.require(unit == 1 ? spv::CapabilityStorageBuffer8BitAccess : spv::CapabilityStorageBuffer16BitAccess);
     Id start = buffers_.at(buffer);
     if (is_far(address)) start = far_address(address, unit, skip);
     const Id view = module_.pointer_type(kGlobal, module_.array_block_type(element, unit, 0));
@@ -213,8 +214,8 @@ void Memory::store_bytes(const Address& address, int bytes, const Words& words) 
       scalars_.on_words(op, {place, scope_of(address.buffer), module_.word(spv::MemorySemanticsMaskNone), value});
     };
     update(spv::OpAtomicAnd, scalars_.on_words(spv::OpNot, {mask}));
-    update(spv::OpAtomicOr, scalars_.on_words(spv::OpBitwiseAnd,
-                                              {scalars_.on_words(spv::OpShiftLeftLogical, {words[0], bit}), mask}));
+    update(spv::OpAtomicOr,
+           scalars_.on_words(spv::OpBitwiseAnd, {scalars_.on_words(spv::OpShiftLeftLogical, {words[0], bit}), mask}));
     return;
   }
   for (int skip = 0; skip < bytes; skip += unit) {
@@ -287,7 +288,8 @@ Id Memory::atomic(const Address& address, Op op, Id value, Id expected) {
   const Id relaxed = module_.word(spv::MemorySemanticsMaskNone);
   if (is_float(dtype)) return add_float_atomically(place, scope, value);
   if (op == Op::Eq)
-    return module_.value(spv::OpAtomicCompareExchange, scalars_.type(dtype), {place, scope, relaxed, relaxed, value, expected});
+    return module_.value(spv::OpAtomicCompareExchange, scalars_.type(dtype),
+                         {place, scope, relaxed, relaxed, value, expected});
   return module_.value(atomic_instruction(op, is_signed(dtype)), scalars_.type(dtype), {place, scope, relaxed, value});
 }
 
@@ -299,8 +301,9 @@ Id Memory::add_float_atomically(Id place, Id scope, Id value) {
   module_.open_loop([&] {
     const Id guess = scalars_.on_words(spv::OpLoad, {seen});
     const Id total = module_.value(spv::OpFAdd, scalars_.type(DType::Float32), {old_value(), value});
-    const Id found = scalars_.on_words(spv::OpAtomicCompareExchange, {place, scope, relaxed, relaxed,
-                                                                      scalars_.to_words(total, DType::Float32)[0], guess});
+    const Id found =
+        scalars_.on_words(spv::OpAtomicCompareExchange,
+                          {place, scope, relaxed, relaxed, scalars_.to_words(total, DType::Float32)[0], guess});
     module_.effect(spv::OpStore, {seen, found});
     return scalars_.test(spv::OpINotEqual, {found, guess});
   });

@@ -61,7 +61,7 @@ class Memory {
   Id arguments_ = 0;
   ir::NodeMap<Id> buffers_;
   std::map<Id, Id> local_views_;  ///< By element type.
-  ir::NodeSet exchanged_;  ///< The Params through which threads may pass values to each other.
+  ir::NodeSet exchanged_;         ///< The Params through which threads may pass values to each other.
 };
 
 }  // namespace pellucid::render::spirv

@@ -251,7 +251,9 @@ Id Scalars::on_integers(const Node& node, DType dtype, const Words& sources) {
 
 /// Divides magnitudes only: Vulkan leaves the remainder of a negative number undefined.
 Id Scalars::divide(const Node& node, DType dtype, Id a, Id b) {
-  const auto calculate = [&](spv::Op op, Words operands) { return module_.value(op, type(dtype), std::move(operands)); };
+  const auto calculate = [&](spv::Op op, Words operands) {
+    return module_.value(op, type(dtype), std::move(operands));
+  };
   const bool quotient = node.is(Op::FloorDiv);
   const Id zero = integer(dtype, 0);
   const Id one = integer(dtype, 1);

@@ -41,12 +41,12 @@ const std::map<std::uint32_t, Opcode>& opcodes() {
 #define PELLUCID_STATEMENT(name) {spv::Op##name, {#name, 0}},
 #define PELLUCID_NAME(name) {spv::Op##name, {#name, 1}},
 #define PELLUCID_VALUE(name) {spv::Op##name, {#name, 2}},
-  static const std::map<std::uint32_t, Opcode> table{
-      {kOpTypeCooperativeMatrix, {"TypeCooperativeMatrixKHR", 1}},
-      {kOpCooperativeMatrixLoad, {"CooperativeMatrixLoadKHR", 2}},
-      {kOpCooperativeMatrixStore, {"CooperativeMatrixStoreKHR", 0}},
-      {kOpCooperativeMatrixMulAdd, {"CooperativeMatrixMulAddKHR", 2}},
-      PELLUCID_STATEMENTS(PELLUCID_STATEMENT) PELLUCID_NAMES(PELLUCID_NAME) PELLUCID_VALUES(PELLUCID_VALUE)};
+  static const std::map<std::uint32_t, Opcode> table{{kOpTypeCooperativeMatrix, {"TypeCooperativeMatrixKHR", 1}},
+                                                     {kOpCooperativeMatrixLoad, {"CooperativeMatrixLoadKHR", 2}},
+                                                     {kOpCooperativeMatrixStore, {"CooperativeMatrixStoreKHR", 0}},
+                                                     {kOpCooperativeMatrixMulAdd, {"CooperativeMatrixMulAddKHR", 2}},
+                                                     PELLUCID_STATEMENTS(PELLUCID_STATEMENT)
+                                                         PELLUCID_NAMES(PELLUCID_NAME) PELLUCID_VALUES(PELLUCID_VALUE)};
   return table;
 }
 

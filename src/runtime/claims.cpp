@@ -31,7 +31,8 @@ std::vector<StageText> stages_of(const CompiledKernel& kernel) {
   if (kernel.kernel) stages.push_back({"kernel", ir::to_text(kernel.kernel)});
   if (kernel.tile) stages.push_back({"tile", ir::to_text(kernel.tile)});
   stages.push_back({"program", ir::to_text(kernel.program)});
-  stages.push_back({"source", render::spirv::is_module(kernel.source) ? render::spirv::listing_of(kernel.source) : kernel.source});
+  stages.push_back(
+      {"source", render::spirv::is_module(kernel.source) ? render::spirv::listing_of(kernel.source) : kernel.source});
   return stages;
 }
 

@@ -37,7 +37,8 @@ class Planned final : public Executable {
     follow_plans();
   }
 
-  [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const override {
+  [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs,
+                                           const ir::Bindings& bindings) const override {
     return current().run(inputs, bindings);
   }
   [[nodiscard]] Device& device() const override { return *device_; }
@@ -66,13 +67,15 @@ class Planned final : public Executable {
                              .donated = options_.donated,
                              .plans = plans_for(*device_, options_.numerics),
                              .threads = available_processors()};
-    auto found = std::ranges::find_if(made_, [&](const Made& made) { return agrees(*made.replay->compiled(), made.plans, how.plans); });
+    auto found = std::ranges::find_if(
+        made_, [&](const Made& made) { return agrees(*made.replay->compiled(), made.plans, how.plans); });
     if (found == made_.end()) {
       if (!made_.empty()) check_compilation_allowed("a plan was tuned or pinned since");
       const StandardFloats floats;
       Compiled compiled = compile_or_load(outputs_, device_->target(), how);
       if (flag_switch("PELLUCID_CHECK_OOB")) prove_accesses(compiled);
-      found = made_.insert(made_.end(), {how.plans, make_replay(std::move(compiled), outputs_, *device_, options_.numerics)});
+      found = made_.insert(made_.end(),
+                           {how.plans, make_replay(std::move(compiled), outputs_, *device_, options_.numerics)});
     }
     current_.store(found->replay.get(), std::memory_order_release);
     version_.store(version, std::memory_order_release);

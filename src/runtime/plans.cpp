@@ -48,10 +48,12 @@ Entries read_plans(const std::string& path) {
   std::erase(*text, '\r');
   std::vector<std::string_view> lines = split(*text, '\n');
   while (lines.size() > 1 && lines.back().empty()) lines.pop_back();
-  if (!lines[0].starts_with(kKind)) fail<FileError>("{} is not a file of plans, which begins with \"{}\"", path, kFirstLine);
+  if (!lines[0].starts_with(kKind))
+    fail<FileError>("{} is not a file of plans, which begins with \"{}\"", path, kFirstLine);
   if (lines[0] != kFirstLine) {
     fail<FileError>("{} holds plans of version {}, and this Pellucid reads version {}. Tune again.", path,
-                    wording::printable(std::string(lines[0].substr(kKind.size(), 20))), kFirstLine.substr(kKind.size()));
+                    wording::printable(std::string(lines[0].substr(kKind.size(), 20))),
+                    kFirstLine.substr(kKind.size()));
   }
   if (lines.back() != kLastLine) fail<FileError>("{} is cut short: its last line is not \"{}\"", path, kLastLine);
   Entries entries;
@@ -81,13 +83,15 @@ Table& table() {
 
 std::string text_of(const Device& device) {
   const Target target = device.target();
-  return wording::printable(fmt::format("{}; {} on {} processors", device.backend().traits().description, target.name, target.processors));
+  return wording::printable(
+      fmt::format("{}; {} on {} processors", device.backend().traits().description, target.name, target.processors));
 }
 
 std::string text_of(const Numerics& numerics) {
   const auto [tf32, fp16, bf16, flush_denormals, deterministic] = numerics;
   const auto width = [](Accumulate accumulate) { return accumulate == Accumulate::Wide ? "wide" : "narrow"; };
-  return fmt::format("tf32={:d} fp16={} bf16={} flush_denormals={:d} deterministic={:d}", tf32, width(fp16), width(bf16), flush_denormals, deterministic);
+  return fmt::format("tf32={:d} fp16={} bf16={} flush_denormals={:d} deterministic={:d}", tf32, width(fp16),
+                     width(bf16), flush_denormals, deterministic);
 }
 
 }  // namespace
@@ -135,7 +139,8 @@ std::map<std::string, std::string> plans_for(const Device& device, const Numeric
   std::map<std::string, std::string> plans;
   {
     const std::lock_guard lock(all.mutex);
-    for (auto at = all.entries.lower_bound(first); at != all.entries.end() && at->first[0] == first[0] && at->first[1] == first[1]; ++at)
+    for (auto at = all.entries.lower_bound(first);
+         at != all.entries.end() && at->first[0] == first[0] && at->first[1] == first[1]; ++at)
       plans.emplace(at->first[2], at->second.plan);
   }
   if (plans.empty()) {
@@ -149,7 +154,8 @@ std::map<std::string, std::string> plans_for(const Device& device, const Numeric
   return plans;
 }
 
-void remember_plan(const Device& device, const Numerics& numerics, const CompiledKernel& kernel, const std::string& plan) {
+void remember_plan(const Device& device, const Numerics& numerics, const CompiledKernel& kernel,
+                   const std::string& plan) {
   const Key key{text_of(device), text_of(numerics), kernel.key};
   Entry entry{kernel.program.name.substr(0, kernel.program.name.rfind('_')), plan};
   Table& all = table();

@@ -23,7 +23,8 @@ std::string_view build_id_in(std::string_view notes) {
     std::memcpy(&note, notes.data(), sizeof note);
     const std::size_t start = sizeof note + padded(note.n_namesz);
     if (start + padded(note.n_descsz) > notes.size()) break;
-    if (note.n_type == NT_GNU_BUILD_ID && notes.substr(sizeof note).starts_with("GNU")) return notes.substr(start, note.n_descsz);
+    if (note.n_type == NT_GNU_BUILD_ID && notes.substr(sizeof note).starts_with("GNU"))
+      return notes.substr(start, note.n_descsz);
     notes.remove_prefix(start + padded(note.n_descsz));
   }
   return {};

@@ -42,13 +42,15 @@ class Search {
   Search(const DeviceProgram& current, const Target& target, const std::vector<std::string>& plans, Trials& trials,
          const SearchLimits& limits, TunedKernel& result)
       : current_(current), target_(target), trials_(trials), limits_(limits), result_(result) {
-    for (const std::string& plan : plans) candidates_.push_back({{plan, static_cast<int>(candidates_.size())}, fields_of(plan)});
+    for (const std::string& plan : plans)
+      candidates_.push_back({{plan, static_cast<int>(candidates_.size())}, fields_of(plan)});
     // Emptying a processor's caches takes far longer than emptying a GPU's.
     repeats_ = current.admitted().device().backend().traits().queues ? 7 : 2;
     usual_ = time(current, {});
     result_.seconds = result_.seconds_before = usual_;
     for (Candidate& each : candidates_) {
-      if (each.trial.plan == result_.plan) each = {{each.trial.plan, each.trial.rank, usual_}, each.fields, true, current};
+      if (each.trial.plan == result_.plan)
+        each = {{each.trial.plan, each.trial.rank, usual_}, each.fields, true, current};
     }
   }
 
@@ -123,7 +125,9 @@ class Search {
         auto all = each.fields;
         all.insert(beam[place]->fields.begin(), beam[place]->fields.end());
         const auto differing = std::ranges::count_if(all, [&](const auto& field) {
-          const auto has = [&](const Candidate& x) { return x.fields.contains(field.first) && x.fields.at(field.first) == field.second; };
+          const auto has = [&](const Candidate& x) {
+            return x.fields.contains(field.first) && x.fields.at(field.first) == field.second;
+          };
           return !has(each) || !has(*beam[place]);
         });
         nearest = std::min(nearest, static_cast<std::size_t>(differing) * 2 + place);
@@ -142,7 +146,8 @@ class Search {
     std::vector<std::string> problems(chosen.size());
     run_in_parallel(chosen.size(), available_processors(), [&](std::size_t i) {
       try {
-        built[i] = admit(std::make_shared<CompiledKernel>(with_plan(current_.kernel(), target_, chosen[i]->trial.plan)), current_.admitted().device());
+        built[i] = admit(std::make_shared<CompiledKernel>(with_plan(current_.kernel(), target_, chosen[i]->trial.plan)),
+                         current_.admitted().device());
       } catch (const std::exception& error) {
         problems[i] = error.what();
       }
@@ -219,8 +224,8 @@ class Search {
 
 }  // namespace
 
-void search_plans(const DeviceProgram& current, const Target& target, const std::vector<std::string>& plans, Trials& trials,
-                  const Oracle& oracle, const SearchLimits& limits, TunedKernel& result) {
+void search_plans(const DeviceProgram& current, const Target& target, const std::vector<std::string>& plans,
+                  Trials& trials, const Oracle& oracle, const SearchLimits& limits, TunedKernel& result) {
   Search search(current, target, plans, trials, limits, result);
   search.explore();
   search.decide(oracle);

@@ -22,7 +22,8 @@ BufferPtr run_over(const Node& result, Device& device, std::int64_t count, std::
 /// Fills a buffer with what no kernel is likely to leave there.
 void spoil(Buffer& buffer) {
   const DType dtype = buffer.dtype();
-  const Node mark = is_float(dtype) ? constant(dtype, std::numeric_limits<double>::quiet_NaN()) : constant(dtype, dtype == DType::Bool ? 1 : 0x5a5a5a5b);
+  const Node mark = is_float(dtype) ? constant(dtype, std::numeric_limits<double>::quiet_NaN())
+                                    : constant(dtype, dtype == DType::Bool ? 1 : 0x5a5a5a5b);
   const Node one(Op::Reshape, dtype, {mark, tuple({index(1)})});
   buffer.copy_from(*run_over(Node(Op::Expand, dtype, {one, tuple({elements()})}), buffer.device(), buffer.size()));
 }
@@ -32,7 +33,9 @@ bool are_close(const BufferPtr& got, const BufferPtr& wanted) {
   const DType dtype = got->dtype();
   const Node a = cast(param(0, dtype, {elements()}), widened(dtype));
   const Node b = cast(param(1, dtype, {elements()}), widened(dtype));
-  const auto largest = [](const Node& x) { return Node(Op::Reduce, x.type(), {x, tuple({index(1)})}, ReduceInfo{Op::Max, {0}}); };
+  const auto largest = [](const Node& x) {
+    return Node(Op::Reduce, x.type(), {x, tuple({index(1)})}, ReduceInfo{Op::Max, {0}});
+  };
   Node close = eq(a, b);
   if (is_float(dtype)) {
     const auto magnitude = [](const Node& x) { return maximum(x, -x); };
@@ -41,7 +44,8 @@ bool are_close(const BufferPtr& got, const BufferPtr& wanted) {
     close = close | le(magnitude(a - b), slack) | logical_not(eq(a, a) | eq(b, b));
   }
   std::int32_t differs = 0;
-  run_over(largest(cast(logical_not(close), DType::Int32)), got->device(), got->size(), std::array{got, wanted})->copy_out(&differs, sizeof differs);
+  run_over(largest(cast(logical_not(close), DType::Int32)), got->device(), got->size(), std::array{got, wanted})
+      ->copy_out(&differs, sizeof differs);
   return differs == 0;
 }
 
@@ -56,12 +60,14 @@ Trials::Trials(const WatchedCall& call, std::size_t launch) : call_(call), launc
   const Nodes loads = find_all(kernel.kernel, Op::Load);
   for (const int slot : each.written) {
     if (slot >= kernel.slots) continue;
-    const BufferPtr own = std::exchange(buffers_[slot], call.device.create_buffer(buffers_[slot]->size(), buffers_[slot]->dtype()));
+    const BufferPtr own =
+        std::exchange(buffers_[slot], call.device.create_buffer(buffers_[slot]->size(), buffers_[slot]->dtype()));
     const Node& tensor = each.tensors[slot];
     const auto began_it = [&](const Launch& other) {
       return std::ranges::any_of(other.written, [&](int at) { return other.tensors[at] == tensor; });
     };
-    const bool matters = !tensor || old_value_of(tensor) || std::ranges::any_of(std::span(launches).first(launch), began_it) ||
+    const bool matters = !tensor || old_value_of(tensor) ||
+                         std::ranges::any_of(std::span(launches).first(launch), began_it) ||
                          std::ranges::any_of(loads, [&](const Node& load) { return load[0][0].number() == slot; });
     if (!matters) continue;
     before_[slot] = call.device.create_buffer(own->size(), own->dtype());
@@ -75,7 +81,8 @@ std::vector<BufferPtr> Trials::buffers_for(const DeviceProgram& program) {
     if (before_[slot]) buffers[slot]->copy_from(*before_[slot]);
   }
   for (const Node& workspace : std::span(program.kernel().program.buffers).subspan(buffers_.size()))
-    buffers.push_back(call_.device.create_buffer(evaluate(workspace.shape()[0], call_.bindings).integer(), workspace.dtype()));
+    buffers.push_back(
+        call_.device.create_buffer(evaluate(workspace.shape()[0], call_.bindings).integer(), workspace.dtype()));
   return buffers;
 }
 
@@ -101,7 +108,8 @@ std::optional<std::string> Trials::fault_of(const DeviceProgram& program, const 
 
   const KernelCheck check = oracle.judge(launch_, program, buffers);
   if (check.status == KernelCheck::Status::Wrong) return "it is wrong: " + check.detail;
-  if (check.status == KernelCheck::Status::Unchecked || check.compared == 0) return "the oracle cannot check its result";
+  if (check.status == KernelCheck::Status::Unchecked || check.compared == 0)
+    return "the oracle cannot check its result";
   for (const int slot : results) {
     if (each.tensors[slot] && !are_close(buffers[slot], call_.buffers[each.buffers[slot]]))
       return fmt::format("it is wrong: buffer {} is far from what the plan in use gives", slot);

@@ -24,7 +24,8 @@ struct Subject {
   TunedKernel result;
 
   [[nodiscard]] bool is(const WatchedCall& call, const Launch& launch) const {
-    return device == &call.device && numerics == call.numerics && kernel.key == call.compiled.kernels[launch.kernel].key;
+    return device == &call.device && numerics == call.numerics &&
+           kernel.key == call.compiled.kernels[launch.kernel].key;
   }
   [[nodiscard]] Target target() const {
     Target target = device->target();
@@ -69,7 +70,8 @@ class Tuner {
   [[nodiscard]] double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   bool may_go_on(const Subject& subject) {
-    if (options_.progress && !options_.progress(std::min(elapsed() / options_.budget, 1.0), subject.result)) interrupted_ = true;
+    if (options_.progress && !options_.progress(std::min(elapsed() / options_.budget, 1.0), subject.result))
+      interrupted_ = true;
     return !interrupted_;
   }
 
@@ -82,8 +84,10 @@ class Tuner {
         if (ir::evaluate(kernel.program.blocks, call.bindings).integer() <= 0) return;
         auto found = std::ranges::find_if(subjects_, [&](const Subject& each) { return each.is(call, launch); });
         if (found == subjects_.end()) {
-          const TunedKernel result{.kernel = kernel.program.name, .ops = launch.ops, .plan_before = kernel.plan, .plan = kernel.plan};
-          found = subjects_.insert(found, {.device = &call.device, .numerics = call.numerics, .kernel = kernel, .result = result});
+          const TunedKernel result{
+              .kernel = kernel.program.name, .ops = launch.ops, .plan_before = kernel.plan, .plan = kernel.plan};
+          found = subjects_.insert(
+              found, {.device = &call.device, .numerics = call.numerics, .kernel = kernel, .result = result});
         }
         found->cost += std::max(seconds, 1e-9);
         found->result.seconds = found->result.seconds_before = found->cost / ++found->result.launches;
@@ -113,7 +117,8 @@ class Tuner {
         Trials trials(*call, number);
         run();
         const SearchLimits limits{[&] { return elapsed() < until; }, [&] { return may_go_on(subject); }};
-        search_plans(call->programs[call->compiled.launches[number].kernel], subject.target(), subject.plans, trials, *oracle, limits, subject.result);
+        search_plans(call->programs[call->compiled.launches[number].kernel], subject.target(), subject.plans, trials,
+                     *oracle, limits, subject.result);
       };
     });
     work_();
@@ -123,7 +128,8 @@ class Tuner {
              .op = result.kernel,
              .chose = result.plan,
              .instead_of = result.plan_before,
-             .because = fmt::format("it is right, and takes {} where that takes {}", wording::time(result.seconds), wording::time(result.seconds_before)),
+             .because = fmt::format("it is right, and takes {} where that takes {}", wording::time(result.seconds),
+                                    wording::time(result.seconds_before)),
              .kernel = result.kernel});
   }
 
@@ -137,7 +143,8 @@ class Tuner {
 }  // namespace
 
 TuneReport tune(const std::function<void()>& work, const TuneOptions& options) {
-  if (!(options.budget > 0)) fail<ValueError>("tune: the budget is a positive number of seconds, not {}", options.budget);
+  if (!(options.budget > 0))
+    fail<ValueError>("tune: the budget is a positive number of seconds, not {}", options.budget);
   Tuner tuner(work, options);
   try {
     return tuner.run();
@@ -164,14 +171,17 @@ std::string to_text(const TuneReport& report) {
   for (const TunedKernel& kernel : report.kernels) {
     const bool won = kernel.plan != kernel.plan_before;
     changed += won ? 1 : 0;
-    const auto dropped = std::ranges::count_if(kernel.trials, [](const Trial& trial) { return !trial.dropped.empty(); });
-    rows.push_back({std::to_string(kernel.launches), wording::time(kernel.seconds_before), wording::time(kernel.seconds),
+    const auto dropped =
+        std::ranges::count_if(kernel.trials, [](const Trial& trial) { return !trial.dropped.empty(); });
+    rows.push_back({std::to_string(kernel.launches), wording::time(kernel.seconds_before),
+                    wording::time(kernel.seconds),
                     kernel.trials.empty() ? "-" : fmt::format("{} of {}", kernel.trials.size(), kernel.candidates),
                     std::to_string(dropped), kernel.kernel, won ? kernel.plan : "-"});
   }
-  return fmt::format("{}\n{} of {} kernels have a new plan, which makes all launches {:.2f} times as fast. {} {:.1f} s.\n",
-                     wording::table(rows, 5), changed, report.kernels.size(), report.speedup(),
-                     report.interrupted ? "Tuning was interrupted after" : "Tuning took", report.seconds);
+  return fmt::format(
+      "{}\n{} of {} kernels have a new plan, which makes all launches {:.2f} times as fast. {} {:.1f} s.\n",
+      wording::table(rows, 5), changed, report.kernels.size(), report.speedup(),
+      report.interrupted ? "Tuning was interrupted after" : "Tuning took", report.seconds);
 }
 
 std::string progress_line(double spent, const TunedKernel& kernel) {

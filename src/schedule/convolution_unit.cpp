@@ -21,7 +21,8 @@ Node padded(const Node& x, int axis, std::int64_t length, std::int64_t before = 
 }
 
 Node unfolded(const Node& x, int axis, const WindowSweep& sweep) {
-  return ops::unfold(x, axis, {sweep.stride, sweep.dilation, index(sweep.before), index(sweep.taps), index(sweep.windows)},
+  return ops::unfold(x, axis,
+                     {sweep.stride, sweep.dilation, index(sweep.before), index(sweep.taps), index(sweep.windows)},
                      constant(x.dtype(), 0));
 }
 
@@ -53,14 +54,18 @@ Operands by_rows(const Node& x, const Node& filters, const WindowSweeps& sweeps,
   const WindowSweep& across = sweeps[1];
   const std::int64_t channels = round_up(x.shape()[3].number(), units.aligned / std::gcd(across.stride, units.aligned));
   const std::int64_t used = across.taps * channels;
-  const WindowSweep line{.windows = across.windows, .taps = round_up(used, units.step), .stride = across.stride * channels};
-  const std::int64_t width = round_up(tile::divide_up(line.element(line.windows - 1, line.taps), channels), units.aligned);
+  const WindowSweep line{
+      .windows = across.windows, .taps = round_up(used, units.step), .stride = across.stride * channels};
+  const std::int64_t width =
+      round_up(tile::divide_up(line.element(line.windows - 1, line.taps), channels), units.aligned);
   const Node image = cast(stored(padded(padded(x, 3, channels), 2, width, across.before)), widened(x.dtype()));
   const Node lines = ops::reshape(image, {x.shape()[0], x.shape()[1], index(width * channels)});
   const Node windows = ops::unsqueeze(ops::move_axis(unfolded(unfolded(lines, 2, line), 1, sweeps[0]), 3, 4), 3);
-  const Node rows = ops::reshape(padded(filters, 3, channels), {filters.shape()[0], filters.shape()[1], index(1), index(used)});
+  const Node rows =
+      ops::reshape(padded(filters, 3, channels), {filters.shape()[0], filters.shape()[1], index(1), index(used)});
   // The neighbours of a window must not count even if they are not finite.
-  return {where(lt(ops::iota(windows.shape(), 5), used), windows, constant(windows.dtype(), 0)), padded(rows, 3, line.taps)};
+  return {where(lt(ops::iota(windows.shape(), 5), used), windows, constant(windows.dtype(), 0)),
+          padded(rows, 3, line.taps)};
 }
 
 std::optional<WindowSweeps> fixed_sweeps(const ops::Correlation& what) {
@@ -69,7 +74,8 @@ std::optional<WindowSweeps> fixed_sweeps(const ops::Correlation& what) {
   for (std::size_t i = 0; i < what.sweeps.size(); ++i) {
     const auto& [stride, dilation, before, taps, windows] = what.sweeps[i];
     const Node& extent = what.x.shape()[ops::kFirstSpatial + i];
-    if (!std::ranges::all_of(Nodes{extent, before, taps, windows}, [](const Node& x) { return x.is(Op::Const); })) return std::nullopt;
+    if (!std::ranges::all_of(Nodes{extent, before, taps, windows}, [](const Node& x) { return x.is(Op::Const); }))
+      return std::nullopt;
     const WindowSweep sweep{windows.number(), taps.number(), stride, dilation, before.number()};
     if (!sweep.fits(extent.number())) return std::nullopt;
     sweeps.at(sweeps.size() - what.sweeps.size() + i) = sweep;
@@ -96,7 +102,9 @@ Node convolve_on_unit(const Node& call, const Target& target) {
   // [images, windows, windows, outputs, taps, taps, channels]
   const Node windows = ops::unsqueeze(ops::permute(operands.windows, {0, 2, 4, 1, 3, 5}), 3);
   const Nodes shape = ops::with_extent(windows.shape(), 3, outputs);
-  const Node filters = ops::reshape(with_contiguous_rows(ops::reshape(operands.filters, {outputs, product({shape.begin() + 4, shape.end()})})), operands.filters.shape());
+  const Node filters = ops::reshape(
+      with_contiguous_rows(ops::reshape(operands.filters, {outputs, product({shape.begin() + 4, shape.end()})})),
+      operands.filters.shape());
   const Node terms = ops::broadcast_to("convolution", windows, shape) *
                      ops::broadcast_to("convolution", cast(filters, call.dtype()), shape);
   const Node sums = ops::reshape(ops::reduce(Op::Add, terms, {4, 5, 6}), {shape.begin(), shape.begin() + 4});

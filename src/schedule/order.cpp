@@ -185,7 +185,8 @@ class Orderer {
       grew = false;
       for (const int partner : partners(launching, tiny)) {
         const bool both_tiny = tiny && tasks_[partner].bytes <= kTinyBytes;
-        grew = launching.absorb(given_[partner], tasks_[partner].memories, both_tiny ? Gain::Launch : Gain::Loads, merger_);
+        grew = launching.absorb(given_[partner], tasks_[partner].memories, both_tiny ? Gain::Launch : Gain::Loads,
+                                merger_);
         if (!grew) continue;
         tiny = both_tiny;
         commit(partner);

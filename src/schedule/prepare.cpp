@@ -177,7 +177,8 @@ class Preparer {
     const Node given = result_.origin.contains(base) ? result_.origin.at(base) : base;
     const Node operand = operands[side];
     if (!searches_ || relayouts_.contains(given) || result_.stored.contains(base)) return;
-    for (const Relayout& relayout : relayouts_for(operand, base, target_.copy_engine.alignment / size_of(base.dtype()))) {
+    for (const Relayout& relayout :
+         relayouts_for(operand, base, target_.copy_engine.alignment / size_of(base.dtype()))) {
       const bool fresh = result_.stored.insert(relayout.stored(base)).second;
       operands[side] = substitute(operand, {{base, relayout.restored(base)}});
       const std::optional<Reach> found = reach(node, operands);
@@ -190,11 +191,12 @@ class Preparer {
 
   Node relaid(const Node& node, const Relayout& relayout) {
     result_.stored.insert(relayout.stored(node));
-    result_.decisions.push_back({.site = "operand",
-                                 .op = "matmul",
-                                 .chose = relayout.unit > 1 ? "storing it with padded rows" : "storing it in another order",
-                                 .instead_of = "an aligned copy",
-                                 .because = "the copy engine can read it so"});
+    result_.decisions.push_back(
+        {.site = "operand",
+         .op = "matmul",
+         .chose = relayout.unit > 1 ? "storing it with padded rows" : "storing it in another order",
+         .instead_of = "an aligned copy",
+         .because = "the copy engine can read it so"});
     return relayout.restored(node);
   }
 
@@ -216,7 +218,8 @@ class Preparer {
         operands[side] = copy_aligned(operands[side], node.as<ReduceInfo>().axes, "matmul");
       }
     }
-    return split(node.with_sources({cast(operands[0], node.dtype()) * cast(operands[1], node.dtype()), node[1]}), operands);
+    return split(node.with_sources({cast(operands[0], node.dtype()) * cast(operands[1], node.dtype()), node[1]}),
+                 operands);
   }
 
   Node split(const Node& node, const Nodes& factors) {

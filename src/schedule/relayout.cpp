@@ -22,7 +22,8 @@ Node Relayout::stored(const Node& x) const {
 Node Relayout::restored(const Node& x) const {
   Node result = crop(stored(x), views.empty() ? x.shape() : views.back().shape());
   for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    result = view->is(Op::Permute) ? permute(result, ops::inverse(view->as<Ints>())) : reshape(result, (*view)[0].shape());
+    result =
+        view->is(Op::Permute) ? permute(result, ops::inverse(view->as<Ints>())) : reshape(result, (*view)[0].shape());
   }
   return result;
 }

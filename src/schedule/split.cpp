@@ -37,41 +37,41 @@ Nodes spliced(Nodes shape, std::int64_t first, std::int64_t last, const Nodes& m
 }  // namespace
 
 Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
-    const auto& [op, axes] = node.as<ReduceInfo>();
-    const Node& x = node[0];
-    const std::int64_t results = std::max<std::int64_t>(typical(product(node.shape())), 1);
-    const std::int64_t length = typical(product(x.shape())) / results;
-    const std::int64_t wanted = std::int64_t{16} * target.processors;
-    // The outermost axis that is long enough, so that each share is one stretch of memory.
-    const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
-    const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
-    // Results that lie side by side in memory are computed a vector at a time.
-    const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target.vector_bytes;
-    const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
+  const auto& [op, axes] = node.as<ReduceInfo>();
+  const Node& x = node[0];
+  const std::int64_t results = std::max<std::int64_t>(typical(product(node.shape())), 1);
+  const std::int64_t length = typical(product(x.shape())) / results;
+  const std::int64_t wanted = std::int64_t{16} * target.processors;
+  // The outermost axis that is long enough, so that each share is one stretch of memory.
+  const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
+  const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
+  // Results that lie side by side in memory are computed a vector at a time.
+  const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target.vector_bytes;
+  const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
 
-    std::int64_t parts =
-        std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
-    if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
-    parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
+  std::int64_t parts =
+      std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
+  if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
+  parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
 
-    const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
-    Nodes shape = x.shape();
-    shape[axis] = share;
-    shape.insert(shape.begin() + axis, index(parts));
-    Ints inner = axes;
-    for (std::int64_t& at : inner) at += at >= axis ? 1 : 0;
-    const Node partial =
-        reduce(op, reshape(pad(x, static_cast<int>(axis), share * parts, identity_of(op, x.dtype())), shape), inner);
-    notes.stored.insert(partial);
-    notes.decisions.push_back({.site = "split",
-                                 .op = fmt::format("{} of {} elements", name_of(op), length),
-                                 .chose = fmt::format("{} partial results", parts),
-                                 .instead_of = "one pass",
-                                 .because = "it has too few results to occupy the processors",
-                                 .required = wanted,
-                                 .available = blocks});
-    return reshape(reduce(op, partial, {axis}), node.shape());
-  }
+  const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
+  Nodes shape = x.shape();
+  shape[axis] = share;
+  shape.insert(shape.begin() + axis, index(parts));
+  Ints inner = axes;
+  for (std::int64_t& at : inner) at += at >= axis ? 1 : 0;
+  const Node partial =
+      reduce(op, reshape(pad(x, static_cast<int>(axis), share * parts, identity_of(op, x.dtype())), shape), inner);
+  notes.stored.insert(partial);
+  notes.decisions.push_back({.site = "split",
+                             .op = fmt::format("{} of {} elements", name_of(op), length),
+                             .chose = fmt::format("{} partial results", parts),
+                             .instead_of = "one pass",
+                             .because = "it has too few results to occupy the processors",
+                             .required = wanted,
+                             .available = blocks});
+  return reshape(reduce(op, partial, {axis}), node.shape());
+}
 
 Node split_product(const Node& node, const Nodes& factors, const std::array<AxisSet, 2>& varying, const Target& target,
                    Prepared& notes) {
@@ -80,7 +80,8 @@ Node split_product(const Node& node, const Nodes& factors, const std::array<Axis
   const auto [first, last] = std::ranges::minmax(axes);
   const Node depth = product({shape.begin() + first, shape.begin() + last + 1});
   const MatrixRow* row = resolve_matrix(target.matrix, factors[0].dtype(), factors[1].dtype(), node.dtype());
-  if (row == nullptr || !depth.is(Op::Const) || last - first >= std::ssize(axes) || node.rank() == kMaxRank) return node;
+  if (row == nullptr || !depth.is(Op::Const) || last - first >= std::ssize(axes) || node.rank() == kMaxRank)
+    return node;
 
   tile::ProductSize size{1, 1, 1, depth.number()};
   for (int axis = 0; axis < node.rank(); ++axis) {

@@ -49,7 +49,8 @@ struct Recipe {
   [[nodiscard]] bool is_light(double bytes) const {
     double read = 0;
     for (const Node& source : sources) read += bytes_of(source);
-    return sources.size() <= kMostSources && operations <= (read <= 0.6 * bytes ? 8 : 1) * kStoreCost && read <= 1.25 * bytes;
+    return sources.size() <= kMostSources && operations <= (read <= 0.6 * bytes ? 8 : 1) * kStoreCost &&
+           read <= 1.25 * bytes;
   }
 };
 

@@ -136,10 +136,15 @@ Target apple() {
 
 const std::vector<Target>& targets() {
   static const std::vector<Target> all{
-      processor("x86-avx512", 64, 32, 1024 * kKiB),  processor("x86-avx2", 32, 16, 512 * kKiB),
-      processor("generic", 16, 16, 256 * kKiB),      hopper(),
-      processor("arm-neon", 16, 32, 1024 * kKiB),    apple(),
-      nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB), typical_vulkan_target(), minimum_vulkan_target(),
+      processor("x86-avx512", 64, 32, 1024 * kKiB),
+      processor("x86-avx2", 32, 16, 512 * kKiB),
+      processor("generic", 16, 16, 256 * kKiB),
+      hopper(),
+      processor("arm-neon", 16, 32, 1024 * kKiB),
+      apple(),
+      nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB),
+      typical_vulkan_target(),
+      minimum_vulkan_target(),
   };
   return all;
 }

@@ -76,7 +76,8 @@ void add_cooperative_matrix(Target& target, int m, int n, int k, DType a, DType 
                       .fixed_order = !is_float(accumulator),
                       .opaque = true,
                       .second_operand = a == b ? DType::Void : b};
-  const auto later = std::ranges::find_if(target.matrix, [&](const MatrixRow& other) { return rank(row) < rank(other); });
+  const auto later =
+      std::ranges::find_if(target.matrix, [&](const MatrixRow& other) { return rank(row) < rank(other); });
   target.matrix.insert(later, row);
 }
 

@@ -45,7 +45,8 @@ Nodes operands_of(Nodes nodes, std::size_t inputs) {
   return nodes;
 }
 
-Tensors call(const std::string& name, const std::function<void(const Builder&)>& body, const Tensors& inputs, const Launch& launch) {
+Tensors call(const std::string& name, const std::function<void(const Builder&)>& body, const Tensors& inputs,
+             const Launch& launch) {
   if (launch.out.empty()) fail<ValueError>("{}: a kernel needs at least one output", name);
   Tensors tensors = inputs;
   tensors.insert(tensors.end(), launch.out.begin(), launch.out.end());
@@ -84,7 +85,9 @@ Shape Builder::blocks() const { return Trace::current().launch().blocks; }
 
 std::vector<int> Builder::threads() const { return Trace::current().launch().threads; }
 
-Value Builder::block(int axis) const { return coordinate("block", Trace::current().block_number(), nodes_of(blocks()), axis); }
+Value Builder::block(int axis) const {
+  return coordinate("block", Trace::current().block_number(), nodes_of(blocks()), axis);
+}
 
 Value Builder::thread(int axis) const {
   Nodes extents;
@@ -92,7 +95,9 @@ Value Builder::thread(int axis) const {
   return coordinate("thread", Trace::current().thread_number(), extents, axis);
 }
 
-Array Builder::shared(const Shape& shape, DType dtype) const { return Trace::current().allocate(Op::Local, shape, dtype); }
+Array Builder::shared(const Shape& shape, DType dtype) const {
+  return Trace::current().allocate(Op::Local, shape, dtype);
+}
 
 Array Builder::registers(const Shape& shape, DType dtype) const {
   const Array array = Trace::current().allocate(Op::Register, shape, dtype);
@@ -133,12 +138,14 @@ void Builder::begin_otherwise() const { Trace::current().open(Trace::current().r
 
 void Builder::end() const { Trace::current().close(); }
 
-void Builder::loop(const Value& start, const Value& stop, const Value& step, const std::function<void(const Value&)>& body) const {
+void Builder::loop(const Value& start, const Value& stop, const Value& step,
+                   const std::function<void(const Value&)>& body) const {
   body(begin_loop(start, stop, step));
   end();
 }
 
-void Builder::when(const Value& condition, const std::function<void()>& then, const std::function<void()>& otherwise) const {
+void Builder::when(const Value& condition, const std::function<void()>& then,
+                   const std::function<void()>& otherwise) const {
   begin_when(condition);
   then();
   end();

@@ -41,7 +41,7 @@ struct Matrix::State {
   std::uint64_t scope = 0;
 
   std::optional<MatrixRow> row;
-  std::vector<Nodes> fragments;  ///< By row and column, if there is a unit.
+  std::vector<Nodes> fragments;   ///< By row and column, if there is a unit.
   std::optional<Array> elements;  ///< Otherwise each thread holds the whole matrix.
 
   /// Moves the matrix from or to an array, behind a check of its bounds and its alignment.
@@ -49,7 +49,8 @@ struct Matrix::State {
     Trace& trace = Trace::current();
     trace.check_open(scope);
     const std::string_view what = op == Op::FragmentLoad ? "a matrix's load" : "a matrix's store";
-    if (array.dtype() != dtype) fail<TypeError>("{}: {} takes {}, not {}", trace.name(), what, name_of(dtype), name_of(array.dtype()));
+    if (array.dtype() != dtype)
+      fail<TypeError>("{}: {} takes {}, not {}", trace.name(), what, name_of(dtype), name_of(array.dtype()));
     const Ints box = transposed ? Ints{columns, rows} : Ints{rows, columns};
     const auto [corner, inside] = trace.locate(what, array, at, op == Op::FragmentStore, box);
     if (corner[0].is(Op::Register)) fail<ValueError>("{}: {} takes a tensor or shared memory", trace.name(), what);
@@ -103,7 +104,8 @@ Matrix Builder::matrix(const MatrixProduct& product, Use use) {
   const auto [m, n, k, operand, accumulator] = product;
   for (const int side : {m, n, k}) {
     if (side < 1 || side > kLongestSide || !std::has_single_bit<unsigned>(side))
-      fail<ValueError>("{}: the sides of a product are powers of two up to {}, not {}", trace.name(), kLongestSide, side);
+      fail<ValueError>("{}: the sides of a product are powers of two up to {}, not {}", trace.name(), kLongestSide,
+                       side);
   }
   for (const DType dtype : {operand, accumulator}) check_dtype(trace.name(), dtype);
   if (operand == DType::Bool || size_of(accumulator) < size_of(operand) || is_float(operand) != is_float(accumulator) ||
@@ -111,17 +113,23 @@ Matrix Builder::matrix(const MatrixProduct& product, Use use) {
     fail<TypeError>("{}: products of {} cannot be summed in {}", trace.name(), name_of(operand), name_of(accumulator));
   }
   const auto [rows, columns] = extents_of(use, m, n, k);
-  Matrix::State state{product, use, use == Use::Accumulator ? accumulator : operand, rows, columns, trace.scope(),
+  Matrix::State state{product,
+                      use,
+                      use == Use::Accumulator ? accumulator : operand,
+                      rows,
+                      columns,
+                      trace.scope(),
                       row_for(product, trace.target())};
   trace.subgroup();
   if (use == Use::Accumulator) {
-    publish({.site = "matrix",
-             .op = fmt::format("{}: {}x{}x{} of {} in {}", trace.name(), m, n, k, name_of(operand), name_of(accumulator)),
-             .chose = state.row ? state.row->name : "plain arithmetic",
-             .instead_of = state.row ? "" : "a matrix unit",
-             .because = fmt::format("{} has {} instruction for these types whose shape divides the product's",
-                                    trace.target().name, state.row ? "this" : "no"),
-             .slow_path = !state.row});
+    publish(
+        {.site = "matrix",
+         .op = fmt::format("{}: {}x{}x{} of {} in {}", trace.name(), m, n, k, name_of(operand), name_of(accumulator)),
+         .chose = state.row ? state.row->name : "plain arithmetic",
+         .instead_of = state.row ? "" : "a matrix unit",
+         .because = fmt::format("{} has {} instruction for these types whose shape divides the product's",
+                                trace.target().name, state.row ? "this" : "no"),
+         .slow_path = !state.row});
   }
   if (!state.row) {
     state.elements = Builder().registers({rows, columns}, state.dtype);
@@ -143,7 +151,8 @@ void Matrix::load(const Array& from, const Values& at, bool transposed) const {
 }
 
 void Matrix::store(const Array& to, const Values& at, bool transposed) const {
-  if (state_->use != Use::Accumulator) fail<ValueError>("{}: only an accumulator can be stored", Trace::current().name());
+  if (state_->use != Use::Accumulator)
+    fail<ValueError>("{}: only an accumulator can be stored", Trace::current().name());
   state_->transfer(Op::FragmentStore, to, at, transposed);
 }
 
@@ -151,7 +160,8 @@ void Matrix::fill(const Value& value) const {
   Trace& trace = Trace::current();
   trace.check_open(state_->scope);
   const Node scalar = trace.as("a matrix's fill", value, state_->dtype);
-  if (!state_->row) state_->over_elements([&](const Value& r, const Value& c) { state_->elements->store({r, c}, value); });
+  if (!state_->row)
+    state_->over_elements([&](const Value& r, const Value& c) { state_->elements->store({r, c}, value); });
   for (const Nodes& line : state_->fragments) {
     for (const Node& fragment : line) trace.emit(ir::statement(Op::FragmentFill, {fragment, scalar}));
   }
@@ -182,7 +192,8 @@ void Matrix::add_product(const Matrix& a, const Matrix& b) const {
   for (std::size_t step = 0; step < right.fragments.size(); ++step) {
     for (std::size_t i = 0; i < sums.fragments.size(); ++i) {
       for (std::size_t j = 0; j < sums.fragments[i].size(); ++j)
-        trace.emit(ir::statement(Op::FragmentMma, {sums.fragments[i][j], left.fragments[i][step], right.fragments[step][j]}, info));
+        trace.emit(ir::statement(Op::FragmentMma,
+                                 {sums.fragments[i][j], left.fragments[i][step], right.fragments[step][j]}, info));
     }
   }
 }

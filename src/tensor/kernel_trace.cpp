@@ -34,7 +34,8 @@ Trace::Trace(std::string name, Target target, const Launch& launch, const Tensor
   ops::require(ir::le(ir::product(nodes_of(launch.blocks)), INT32_MAX),
                [&] { return fmt::format("{}: a launch has at most {} blocks", name_, INT32_MAX); });
   for (const int extent : launch.threads) {
-    if (extent < 1 || extent > kMostThreads / threads_) fail<ValueError>("{}: a block has 1 to {} threads", name_, kMostThreads);
+    if (extent < 1 || extent > kMostThreads / threads_)
+      fail<ValueError>("{}: a block has 1 to {} threads", name_, kMostThreads);
     threads_ *= extent;
   }
   for (const Tensor& tensor : tensors) {
@@ -88,7 +89,8 @@ int Trace::subgroup() {
 
 void Trace::check_open(std::uint64_t scope) const {
   if (scope == 0 || std::ranges::find(scopes_, scope, &Scope::serial) != scopes_.end()) return;
-  fail<ValueError>("{}: a value is used after the loop, branch or kernel that made it. Carry it out in a variable.", name_);
+  fail<ValueError>("{}: a value is used after the loop, branch or kernel that made it. Carry it out in a variable.",
+                   name_);
 }
 
 Value Trace::derived(Node node, const Values& operands) {
@@ -105,8 +107,9 @@ Node Trace::node(const Value& value) {
 Node Trace::as(std::string_view op, const Value& value, DType dtype) {
   check_open(value.scope_);
   const DType from = value.dtype();
-  const bool takes_it = value.number_ ? is_float(dtype) || from == DType::Bool || (is_integer(from) && is_integer(dtype))
-                                      : from == widened(dtype) || (from == DType::Index && is_integer(dtype));
+  const bool takes_it = value.number_
+                            ? is_float(dtype) || from == DType::Bool || (is_integer(from) && is_integer(dtype))
+                            : from == widened(dtype) || (from == DType::Index && is_integer(dtype));
   if (!takes_it)
     fail<TypeError>("{}: {} takes {}, and got {}. Convert it with astype.", name_, op, name_of(dtype), name_of(from));
   if (!value.number_) return ir::cast(value.node_, dtype);
@@ -121,7 +124,8 @@ Node Trace::as(std::string_view op, const Value& value, DType dtype) {
 }
 
 Node Trace::as_index(std::string_view op, const Value& value) {
-  if (!is_integer(value.dtype())) fail<TypeError>("{}: {} takes integers, and got {}", name_, op, name_of(value.dtype()));
+  if (!is_integer(value.dtype()))
+    fail<TypeError>("{}: {} takes integers, and got {}", name_, op, name_of(value.dtype()));
   return ir::simplify(ir::cast(node(value), DType::Index));
 }
 
@@ -138,7 +142,8 @@ DType Trace::common_type(std::string_view op, const Values& operands) const {
                dtype != DType::UInt64 && typed != DType::UInt64) {
       typed = DType::Index;
     } else {
-      fail<TypeError>("{}: the operands of {} are {} and {}. Convert one with astype.", name_, op, name_of(*typed), name_of(dtype));
+      fail<TypeError>("{}: the operands of {} are {} and {}. Convert one with astype.", name_, op, name_of(*typed),
+                      name_of(dtype));
     }
   }
   return typed.value_or(numbers);
@@ -205,7 +210,8 @@ void Trace::emit_checked(const Node& valid, const Node& access, Nodes instead) {
 }
 
 void Trace::open(const Node& head, const Node& facts) {
-  if (depth() >= ir::kMaxRanges - 1) fail<ValueError>("{}: loops and branches nest at most {} deep", name_, depth() - 1);
+  if (depth() >= ir::kMaxRanges - 1)
+    fail<ValueError>("{}: loops and branches nest at most {} deep", name_, depth() - 1);
   const Nodes parts = ir::conjuncts_of(ir::simplify(facts));
   scopes_.push_back({next_serial(), head, {parts.begin(), parts.end()}});
 }

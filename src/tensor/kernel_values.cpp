@@ -16,17 +16,20 @@ Value update(const Array& array, Op op, const Values& at, const Value& value, co
   Trace& trace = Trace::current();
   const DType dtype = array.dtype();
   if (is_float(dtype) ? dtype != DType::Float32 || op != Op::Add : size_of(dtype) < 4) {
-    fail<TypeError>("{}: atomics take integers of 32 or 64 bits, and an atomic add float32 too, not {}", trace.name(), name_of(dtype));
+    fail<TypeError>("{}: atomics take integers of 32 or 64 bits, and an atomic add float32 too, not {}", trace.name(),
+                    name_of(dtype));
   }
   if (is_float(dtype) && current_numerics().deterministic) {
-    fail<ValueError>("{}: an atomic add of floats has no fixed order, and the numerics policy is deterministic", trace.name());
+    fail<ValueError>("{}: an atomic add of floats has no fixed order, and the numerics policy is deterministic",
+                     trace.name());
   }
   const auto [address, valid] = trace.locate("an atomic", array, at, true);
   if (address[0].is(Op::Register)) fail<ValueError>("{}: atomics are for outputs and shared memory", trace.name());
   const Node old = trace.new_register(dtype);
   Nodes sources{address, trace.as("an atomic", value, dtype), old};
   if (expected != nullptr) sources.push_back(trace.as("an atomic", *expected, dtype));
-  trace.emit_checked(valid, ir::statement(Op::Atomic, sources, ir::ReduceInfo{op, {}}), {ir::store(old, ir::constant(dtype, 0))});
+  trace.emit_checked(valid, ir::statement(Op::Atomic, sources, ir::ReduceInfo{op, {}}),
+                     {ir::store(old, ir::constant(dtype, 0))});
   return trace.scoped(ir::load(old));
 }
 
@@ -72,7 +75,8 @@ Value Value::apply(Op op, const Values& operands) {
   Nodes sources;
   if (op == Op::Where) sources.push_back(trace.as("where", operands[0], DType::Bool));
   for (const Value& operand : alike) {
-    sources.push_back(dtype == DType::Index && !operand.number_ ? trace.as_index(name, operand) : trace.as(name, operand, dtype));
+    sources.push_back(dtype == DType::Index && !operand.number_ ? trace.as_index(name, operand)
+                                                                : trace.as(name, operand, dtype));
   }
   if (op == Op::FloorDiv && is_float(dtype)) return Trace::derived(ops::floor_divide(sources[0], sources[1]), operands);
   Node result = ir::apply(op, std::move(sources));
@@ -113,7 +117,9 @@ void Array::store(const Values& at, const Value& value) const {
   trace.emit_checked(valid, ir::store(address, trace.as("a store", value, dtype())));
 }
 
-Value Array::atomic(Combine how, const Values& at, const Value& value) const { return update(*this, op_of(how), at, value); }
+Value Array::atomic(Combine how, const Values& at, const Value& value) const {
+  return update(*this, op_of(how), at, value);
+}
 
 Value Array::exchange(const Values& at, const Value& value) const { return update(*this, Op::Store, at, value); }
 

@@ -121,8 +121,9 @@ class Serializer {
 Tiled fit_custom(const CustomKernel& kernel, const Target& target) {
   const auto& info = kernel.grid.as<GridInfo>();
   if (kernel.subgroup != 0 && kernel.subgroup != target.subgroup) {
-    fail<ValueError>("{} was traced for subgroups of {} threads, and those of {} have {}. Trace it on a device of that target.",
-                     info.name, kernel.subgroup, target.name, target.subgroup);
+    fail<ValueError>(
+        "{} was traced for subgroups of {} threads, and those of {} have {}. Trace it on a device of that target.",
+        info.name, kernel.subgroup, target.name, target.subgroup);
   }
   Tiled tiled{.grid = kernel.grid, .plan = {.form = Form::Custom, .column_threads = info.threads}};
   if (target.max_threads > 1) return tiled;

@@ -175,8 +175,8 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.column_threads = power_of_two(vectors, 1, 16);
     plan.row_threads = threads / plan.column_threads;
   } else if (rows.form == Form::AlongRows) {
-    plan.row_threads = power_of_two(
-        std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
+    plan.row_threads =
+        power_of_two(std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
     plan.row_threads =
         std::min(plan.row_threads, std::max(target.subgroup, threads / power_of_two(width / 4, 1, threads)));
     plan.column_threads =

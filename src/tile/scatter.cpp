@@ -18,7 +18,8 @@ Node row_written(const Node& group) {
   const Nodes checks = find_all(group[0][0], Op::CheckIndex);
   if (checks.size() != 1) return {};
   const Node row = cast(checks[0][0], DType::Int32);
-  return is_signed(checks[0][0].dtype()) ? where(lt(checks[0][0], 0), row + cast(checks[0][1], DType::Int32), row) : row;
+  return is_signed(checks[0][0].dtype()) ? where(lt(checks[0][0], 0), row + cast(checks[0][1], DType::Int32), row)
+                                         : row;
 }
 
 }  // namespace
@@ -36,7 +37,8 @@ Tiled scatter(const Node& kernel, const Target& target) {
   const Node row = row_written(group);
   if (target.max_threads > 1 && row) {
     plan.column_slots = static_cast<int>(std::clamp<std::int64_t>(divide_up(vectors, plan.column_threads), 1, 4));
-    const std::int64_t across = std::max<std::int64_t>(divide_up(vectors, std::int64_t{plan.column_threads} * plan.column_slots), 1);
+    const std::int64_t across =
+        std::max<std::int64_t>(divide_up(vectors, std::int64_t{plan.column_threads} * plan.column_slots), 1);
     plan.rows = power_of_two(std::min(typical(entry[0]) / 16, 2 * target.processors / across), 1, 1024);
   }
   const Layout layout{.slots = {{1, plan.vector, 1}, {1, plan.column_slots, plan.vector * plan.column_threads}},

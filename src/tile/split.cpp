@@ -87,7 +87,8 @@ std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const T
   if (row.scope == MatrixScope::Group) return share_for_groups(size, row, target);
   constexpr std::int64_t kTile = 128;
   constexpr std::int64_t kStep = 32;
-  const std::int64_t tiles = std::max<std::int64_t>(size.stack * divide_up(size.m, kTile) * divide_up(size.n, kTile), 1);
+  const std::int64_t tiles =
+      std::max<std::int64_t>(size.stack * divide_up(size.m, kTile) * divide_up(size.n, kTile), 1);
   std::int64_t parts = std::min({2 * std::int64_t{target.processors} / tiles, kMostShares, size.k / kLeastShare});
   while (parts > 1 && size.k % (parts * kStep) != 0) --parts;
   return size.k / std::max<std::int64_t>(parts, 1);

@@ -38,12 +38,12 @@ PFN_vkVoidFunction intercept(Result (*function)(Parameters...), const char* name
 
 PFN_vkVoidFunction faulty_lookup(VkInstance instance, const char* name) {
   const PFN_vkVoidFunction found = vulkan::Driver::system_loader()(instance, name);
-#define INTERCEPT(function, ...)                                                                         \
-  if (found != nullptr && std::strcmp(name, #function) == 0) {                                           \
+#define INTERCEPT(function, ...)                                                                        \
+  if (found != nullptr && std::strcmp(name, #function) == 0) {                                          \
     return intercept(reinterpret_cast<PFN_##function>(found), #function, [](auto real, auto... given) { \
-      __VA_ARGS__;                                                                                       \
-      return real(given...);                                                                             \
-    });                                                                                                  \
+      __VA_ARGS__;                                                                                      \
+      return real(given...);                                                                            \
+    });                                                                                                 \
   }
   INTERCEPT(vkQueueSubmit)
   INTERCEPT(vkEnumerateDeviceExtensionProperties)
@@ -82,7 +82,8 @@ struct Vulkan : ::testing::Test {
   }
 
   std::shared_ptr<vulkan::Driver> driver;
-  const MatrixConfig halves{16, 16, 16, DType::Float16, DType::Float16, DType::Float32, DType::Float32, false, MatrixScope::Subgroup};
+  const MatrixConfig halves{
+      16, 16, 16, DType::Float16, DType::Float16, DType::Float32, DType::Float32, false, MatrixScope::Subgroup};
 };
 
 TEST_F(Vulkan, ALostDeviceIsAnExceptionFromThenOn) {
@@ -135,7 +136,8 @@ TEST_F(Vulkan, MatricesAreThoseThatTheDriverListsOrARefusalWithItsKind) {
   Device& on = open();
   const Target target = on.target();
   for (const MatrixRow& row : target.matrix) {
-    MatrixConfig config{row.m, row.n, row.k, row.operand, row.b_operand(), row.accumulator, row.accumulator, false, row.scope};
+    MatrixConfig config{row.m,           row.n,           row.k, row.operand, row.b_operand(),
+                        row.accumulator, row.accumulator, false, row.scope};
     EXPECT_TRUE(on.matrix_verdict(config).permits()) << describe(config);
     config.m = 7;
     EXPECT_EQ(on.matrix_verdict(config).permits(), row.scope == MatrixScope::Thread);

@@ -208,8 +208,9 @@ std::string flaw_of(const ir::Rule& rule) {
 }
 
 TEST(RewriteRules, EveryRuleKeepsTheValueOfItsOwnPattern) {
-  for (const ir::RuleSet* rules : {&ir::simplify_rules(), &lower::half_route_rules(), &lower::single_route_rules(), &lower::half_conversion_rules(),
-                                   &lower::polynomial_rules(), &lower::approximation_rules()}) {
+  for (const ir::RuleSet* rules :
+       {&ir::simplify_rules(), &lower::half_route_rules(), &lower::single_route_rules(),
+        &lower::half_conversion_rules(), &lower::polynomial_rules(), &lower::approximation_rules()}) {
     for (const ir::Rule& rule : rules->rules()) EXPECT_EQ(flaw_of(rule), "") << rule.name;
   }
 }

@@ -78,7 +78,12 @@ def test_movement_and_indexing_match(where):
         written[rows[:2], 0] = 5
         parts = [written, x.flip(0).roll(2, 1), F.pad(x, (2, -1, 0, 1), value=3), x.repeat(2, 1), x.diagonal(1) * 2]
         parts += [x[rows], x[:, rows], x.gather(1, columns), x.scatter(1, columns, 2.0), x.index_select(0, rows)]
-        parts += [x.scatter_add(1, columns, x), x.index_add(0, rows, x[:3]), x.triu(1), torch.cat(x.split(4, 1)[::-1], 1)]
+        parts += [
+            x.scatter_add(1, columns, x),
+            x.index_add(0, rows, x[:3]),
+            x.triu(1),
+            torch.cat(x.split(4, 1)[::-1], 1),
+        ]
         parts += [F.embedding(rows, x, padding_idx=3), F.pad(x[None], (2, 1), mode="reflect"), x.unfold(1, 3, 2) + 1]
         return [part * 1.5 for part in parts]
 

@@ -43,7 +43,9 @@ def test_gpt2_compiles_to_valid_modules_within_the_limits(
     write_small_model(tmp_path / "model", "gpt2")
     result = run_program("compile", tmp_path / "model", "--target", target, "--dtype", dtype, "--output", tmp_path)
     assert result.returncode == 0, result.stderr
-    launches = [each for call in json.loads((tmp_path / "launches.json").read_text())["calls"] for each in call["launches"]]
+    launches = [
+        each for call in json.loads((tmp_path / "launches.json").read_text())["calls"] for each in call["launches"]
+    ]
     assert {each["kernel"] for each in launches} == {path.stem for path in tmp_path.glob("*.spv")} != set()
     assert max(each["threads"] for each in launches) <= threads
     assert max(each["local_bytes"] for each in launches) <= shared
@@ -55,7 +57,9 @@ def test_gpt2_compiles_to_valid_modules_within_the_limits(
 def of_every_size(dtype: type, seed: int) -> np.ndarray:
     """Random bits, and as many numbers of everyday size. None is subnormal, which a driver may flush."""
     rng = np.random.default_rng(seed)
-    x = np.concatenate([np.frombuffer(rng.bytes(4000 * np.dtype(dtype).itemsize), dtype), rng.normal(0, 4, 4000).astype(dtype)])
+    x = np.concatenate(
+        [np.frombuffer(rng.bytes(4000 * np.dtype(dtype).itemsize), dtype), rng.normal(0, 4, 4000).astype(dtype)]
+    )
     return np.where(np.abs(x) >= np.finfo(dtype).tiny, x, 1)
 
 

@@ -77,7 +77,9 @@ inline Value pow(const Value& a, const Value& b) { return Value::apply(ir::Op::P
 inline Value minimum(const Value& a, const Value& b) { return Value::apply(ir::Op::Min, {a, b}); }
 inline Value maximum(const Value& a, const Value& b) { return Value::apply(ir::Op::Max, {a, b}); }
 inline Value fma(const Value& a, const Value& b, const Value& c) { return Value::apply(ir::Op::Fma, {a, b, c}); }
-inline Value where(const Value& test, const Value& a, const Value& b) { return Value::apply(ir::Op::Where, {test, a, b}); }
+inline Value where(const Value& test, const Value& a, const Value& b) {
+  return Value::apply(ir::Op::Where, {test, a, b});
+}
 Value abs(const Value& x);
 
 /// How values are combined, by an atomic or across a subgroup.
@@ -179,8 +181,10 @@ class Builder {
   [[nodiscard]] Variable variable(const Value& initial, std::optional<DType> dtype = {}) const;
 
   void loop(const Value& count, const std::function<void(const Value&)>& body) const { loop(0, count, 1, body); }
-  void loop(const Value& start, const Value& stop, const Value& step, const std::function<void(const Value&)>& body) const;
-  void when(const Value& condition, const std::function<void()>& then, const std::function<void()>& otherwise = {}) const;
+  void loop(const Value& start, const Value& stop, const Value& step,
+            const std::function<void(const Value&)>& body) const;
+  void when(const Value& condition, const std::function<void()>& then,
+            const std::function<void()>& otherwise = {}) const;
   /// The same in parts. `begin_otherwise` follows the `end` of a `begin_when`.
   [[nodiscard]] Value begin_loop(const Value& start, const Value& stop, const Value& step) const;
   void begin_when(const Value& condition) const;
@@ -206,7 +210,9 @@ class Builder {
   /// for those types whose shape divides the product's. Otherwise they use plain arithmetic, and a decision says so.
   [[nodiscard]] Matrix matrix_a(const MatrixProduct& product) const { return matrix(product, ir::FragmentUse::A); }
   [[nodiscard]] Matrix matrix_b(const MatrixProduct& product) const { return matrix(product, ir::FragmentUse::B); }
-  [[nodiscard]] Matrix accumulator(const MatrixProduct& product) const { return matrix(product, ir::FragmentUse::Accumulator); }
+  [[nodiscard]] Matrix accumulator(const MatrixProduct& product) const {
+    return matrix(product, ir::FragmentUse::Accumulator);
+  }
 
  private:
   static Matrix matrix(const MatrixProduct& product, ir::FragmentUse use);

@@ -18,7 +18,11 @@ namespace {
 class Vulkan final : public Backend, private Renderer {
  public:
   Vulkan(std::shared_ptr<const Driver> driver, const Hardware& hardware, int siblings)
-      : traits_{.description = hardware.description, .queues = true, .graphs = true, .alignment = 16, .siblings = siblings},
+      : traits_{.description = hardware.description,
+                .queues = true,
+                .graphs = true,
+                .alignment = 16,
+                .siblings = siblings},
         context_(std::move(driver), hardware),
         queue_(context_),
         memory_(queue_),
@@ -52,7 +56,9 @@ class Vulkan final : public Backend, private Renderer {
     const auto bytes = static_cast<std::size_t>(4 * context_.hardware().target.l2_bytes);
     if (flush_.handle == nullptr) flush_ = memory_.allocate(bytes, {});
     const Memory::Place place = memory_.locate(flush_);
-    queue_.run([&](VkCommandBuffer commands) { context_.driver().CmdFillBuffer(commands, place.buffer, place.offset, bytes, 0); });
+    queue_.run([&](VkCommandBuffer commands) {
+      context_.driver().CmdFillBuffer(commands, place.buffer, place.offset, bytes, 0);
+    });
   }
 
   [[nodiscard]] Verdict feature_verdict(std::string_view feature) const override {
@@ -105,7 +111,8 @@ std::shared_ptr<const Driver> system_driver() {
 }
 
 VkPhysicalDevice numbered(const std::vector<VkPhysicalDevice>& devices, std::size_t number) {
-  if (number >= devices.size()) fail<DeviceError>("there is no Vulkan device {}: the drivers have {}", number, devices.size());
+  if (number >= devices.size())
+    fail<DeviceError>("there is no Vulkan device {}: the drivers have {}", number, devices.size());
   return devices[number];
 }
 
@@ -116,7 +123,8 @@ std::unique_ptr<Backend> open_backend_on(std::shared_ptr<const Driver> driver, s
   std::size_t number = 0;
   const auto [stop, status] = std::from_chars(which.data(), which.data() + which.size(), number);
   // A second spelling of one device would give it a second queue and allocator.
-  if (!which.empty() && !minimum && (status != std::errc{} || stop != which.data() + which.size() || which.starts_with('0')))
+  if (!which.empty() && !minimum &&
+      (status != std::errc{} || stop != which.data() + which.size() || which.starts_with('0')))
     fail<DeviceError>("\"{}\" is neither the number of a Vulkan device nor \"minimum\"", which);
   const std::vector<VkPhysicalDevice> devices = driver->physical_devices();
   const Hardware hardware = inspect(*driver, numbered(devices, number), minimum);
@@ -130,13 +138,15 @@ bool gpu_is_present() {
   const auto visible = read_switch("CUDA_VISIBLE_DEVICES");
   if (visible && (visible->empty() || visible->starts_with('-'))) return false;
   return access("/dev/nvidiactl", F_OK) == 0 ||
-         std::ranges::any_of(posix::list_folder("/dev/dri"), [](const std::string& name) { return name.starts_with("renderD"); });
+         std::ranges::any_of(posix::list_folder("/dev/dri"),
+                             [](const std::string& name) { return name.starts_with("renderD"); });
 }
 
 std::optional<std::string> objection_to_default(const Driver& driver) {
   const Hardware hardware = inspect(driver, numbered(driver.physical_devices(), 0), false);
   if (hardware.is_software()) return fmt::format("{} is a software driver", hardware.properties.deviceName);
-  if (!hardware.features.int64) return fmt::format("{} lacks int64, which indices have", hardware.properties.deviceName);
+  if (!hardware.features.int64)
+    return fmt::format("{} lacks int64, which indices have", hardware.properties.deviceName);
   return std::nullopt;
 }
 

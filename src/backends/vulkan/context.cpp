@@ -13,7 +13,8 @@ constexpr VkDescriptorType kArguments = VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMI
 std::vector<VkMemoryPropertyFlags> preferences(Placement placement) {
   constexpr VkMemoryPropertyFlags kMapped = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
   if (placement == Placement::Device) return {VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT};
-  return {kMapped | (placement == Placement::Host ? VK_MEMORY_PROPERTY_HOST_CACHED_BIT : VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT),
+  return {kMapped |
+              (placement == Placement::Host ? VK_MEMORY_PROPERTY_HOST_CACHED_BIT : VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT),
           kMapped};
 }
 
@@ -44,7 +45,8 @@ Owned<VkDeviceMemory> allocate(const Context& context, const VkMemoryRequirement
 }  // namespace
 
 void fail_after_fork() {
-  fail<DeviceError>("Vulkan was opened before this process was forked, and does not survive that. Start the process afresh.");
+  fail<DeviceError>(
+      "Vulkan was opened before this process was forked, and does not survive that. Start the process afresh.");
 }
 
 Context::Context(std::shared_ptr<const Driver> driver, Hardware hardware)
@@ -55,10 +57,12 @@ Context::Context(std::shared_ptr<const Driver> driver, Hardware hardware)
   const VkDescriptorSetLayoutBinding binding{0, kArguments, 1, VK_SHADER_STAGE_COMPUTE_BIT};
   const VkDescriptorSetLayoutCreateInfo set{
       .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO, .bindingCount = 1, .pBindings = &binding};
-  set_layout_ = make(driver_->CreateDescriptorSetLayout, driver_->DestroyDescriptorSetLayout, set, "vkCreateDescriptorSetLayout");
+  set_layout_ =
+      make(driver_->CreateDescriptorSetLayout, driver_->DestroyDescriptorSetLayout, set, "vkCreateDescriptorSetLayout");
   const VkPipelineLayoutCreateInfo layout{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set_layout_.get()};
-  pipeline_layout_ = make(driver_->CreatePipelineLayout, driver_->DestroyPipelineLayout, layout, "vkCreatePipelineLayout");
+  pipeline_layout_ =
+      make(driver_->CreatePipelineLayout, driver_->DestroyPipelineLayout, layout, "vkCreatePipelineLayout");
 }
 
 Context::~Context() {
@@ -90,7 +94,8 @@ Block::Block(const Context& context, std::size_t bytes, Placement placement) {
                                 .size = bytes,
                                 .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
                                          VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT | VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
-                                         VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
+                                         VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT |
+                                         VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
   buffer_ = context.make(driver.CreateBuffer, driver.DestroyBuffer, info, "vkCreateBuffer");
   VkMemoryRequirements needs{};
   driver.GetBufferMemoryRequirements(context.device(), buffer(), &needs);
@@ -109,7 +114,8 @@ ArgumentSet::ArgumentSet(const Context& context, VkBuffer buffer, std::size_t of
       .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO, .maxSets = 1, .poolSizeCount = 1, .pPoolSizes = &size};
   pool_ = context.make(driver.CreateDescriptorPool, driver.DestroyDescriptorPool, pool, "vkCreateDescriptorPool");
   VkDescriptorSetLayout layout = context.set_layout();
-  const VkDescriptorSetAllocateInfo set{VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, nullptr, pool_.get(), 1, &layout};
+  const VkDescriptorSetAllocateInfo set{VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO, nullptr, pool_.get(), 1,
+                                        &layout};
   context.check(driver.AllocateDescriptorSets(context.device(), &set, &set_), "vkAllocateDescriptorSets");
   const VkDescriptorBufferInfo range{buffer, offset, render::spirv::ArgumentBlock::kMostBytes};
   const VkWriteDescriptorSet write{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,

@@ -20,7 +20,8 @@ class Owned {
   using Destroy = void (*)(VkDevice, Handle, const VkAllocationCallbacks*);
 
   Owned() = default;
-  Owned(const Context& context, Handle handle, Destroy destroy) : context_(&context), handle_(handle), destroy_(destroy) {}
+  Owned(const Context& context, Handle handle, Destroy destroy)
+      : context_(&context), handle_(handle), destroy_(destroy) {}
   Owned(Owned&& other) noexcept { *this = std::move(other); }
   Owned& operator=(Owned&& other) noexcept {
     std::swap(context_, other.context_);
@@ -55,7 +56,8 @@ class Context {
 
   template <class Info, class Handle>
   [[nodiscard]] Owned<Handle> make(VkResult (*create)(VkDevice, const Info*, const VkAllocationCallbacks*, Handle*),
-                                   typename Owned<Handle>::Destroy destroy, const Info& info, std::string_view what) const {
+                                   typename Owned<Handle>::Destroy destroy, const Info& info,
+                                   std::string_view what) const {
     Handle handle = VK_NULL_HANDLE;
     check(create(device(), &info, nullptr, &handle), what);
     return {*this, handle, destroy};

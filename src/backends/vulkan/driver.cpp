@@ -83,20 +83,21 @@ void Driver::create_instance(bool validates) {
     fail<DeviceError>("PELLUCID_VULKAN_VALIDATE is set, and the Vulkan loader finds no {}", layer);
   check(result, "vkCreateInstance");
   if (!validates) return;
-  const VkDebugUtilsMessengerCreateInfoEXT listener{
-      .sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT,
-      .messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT | VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
-      .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
-      .pfnUserCallback = complain,
-      .pUserData = this};
-  check(find<PFN_vkCreateDebugUtilsMessengerEXT>("vkCreateDebugUtilsMessengerEXT")(instance_, &listener, nullptr, &messenger_),
+  const VkDebugUtilsMessengerCreateInfoEXT listener{.sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT,
+                                                    .messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT |
+                                                                       VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+                                                    .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+                                                    .pfnUserCallback = complain,
+                                                    .pUserData = this};
+  check(find<PFN_vkCreateDebugUtilsMessengerEXT>("vkCreateDebugUtilsMessengerEXT")(instance_, &listener, nullptr,
+                                                                                   &messenger_),
         "vkCreateDebugUtilsMessengerEXT");
 }
 
 Driver::Driver(PFN_vkGetInstanceProcAddr lookup) : lookup_(lookup) {
   create_instance(flag_switch("PELLUCID_VULKAN_VALIDATE"));
   const char* missing = nullptr;
-#define PELLUCID_RESOLVE(name)               \
+#define PELLUCID_RESOLVE(name)           \
   name = find<PFN_vk##name>("vk" #name); \
   if (name == nullptr) missing = "vk" #name;
   PELLUCID_VULKAN_FUNCTIONS(PELLUCID_RESOLVE)

@@ -79,7 +79,8 @@ struct FeatureChain {
   VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR statistics{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR};
 #ifdef VK_KHR_cooperative_matrix
-  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
 #endif
 #ifdef VK_KHR_shader_bfloat16
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bfloat16{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
@@ -91,11 +92,12 @@ bool all_set(const FeatureChain::Flags& flags) {
 }
 
 Verdict refusal(Verdict::Kind kind, std::string reason, std::string remedy) {
-  return {.status = Verdict::Status::Unavailable,
-          .kind = kind,
-          .reason = std::move(reason),
-          .evidence = kind == Verdict::Kind::DeviceOptional ? Verdict::Evidence::Quoted : Verdict::Evidence::ByConstruction,
-          .remedy = std::move(remedy)};
+  return {
+      .status = Verdict::Status::Unavailable,
+      .kind = kind,
+      .reason = std::move(reason),
+      .evidence = kind == Verdict::Kind::DeviceOptional ? Verdict::Evidence::Quoted : Verdict::Evidence::ByConstruction,
+      .remedy = std::move(remedy)};
 }
 
 class Inspector {
@@ -113,8 +115,9 @@ class Inspector {
     if (minimum) {
       const Features had = hardware_.features;
       hardware_.features = {.float64 = had.float64, .int64 = had.int64, .statistics = had.statistics};
-      hardware_.matrix_refusal = refusal(Verdict::Kind::Policy, "the weakest conforming device has no cooperative matrices",
-                                         "Use VULKAN, which has the device's own limits.");
+      hardware_.matrix_refusal =
+          refusal(Verdict::Kind::Policy, "the weakest conforming device has no cooperative matrices",
+                  "Use VULKAN, which has the device's own limits.");
     } else {
       take_limits();
       list_matrices();
@@ -161,7 +164,8 @@ class Inspector {
     driver_.GetPhysicalDeviceProperties2(hardware_.handle, &all);
     driver_.GetPhysicalDeviceMemoryProperties(hardware_.handle, &hardware_.memory);
     hardware_.largest_allocation = std::min(v11_.maxMemoryAllocationSize, v13_.maxBufferSize);
-    hardware_.cuts_loops_short = v12_.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && VK_VERSION_MAJOR(basic.driverVersion) < 26;
+    hardware_.cuts_loops_short =
+        v12_.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && VK_VERSION_MAJOR(basic.driverVersion) < 26;
     hardware_.description = fmt::format("{}, {} {}, Vulkan {}{}", basic.deviceName, v12_.driverName, v12_.driverInfo,
                                         version, hardware_.is_software() ? ", a software driver" : "");
   }
@@ -180,7 +184,8 @@ class Inspector {
       driver_.GetPhysicalDeviceQueueFamilyProperties(hardware_.handle, count, items);
       return VK_SUCCESS;
     });
-    const auto found = std::ranges::find_if(families, [](const auto& each) { return each.queueFlags & VK_QUEUE_COMPUTE_BIT; });
+    const auto found =
+        std::ranges::find_if(families, [](const auto& each) { return each.queueFlags & VK_QUEUE_COMPUTE_BIT; });
     if (found == families.end()) fail<DeviceError>("{} has no compute queue", hardware_.properties.deviceName);
     hardware_.queue_family = static_cast<std::uint32_t>(found - families.begin());
     hardware_.timestamp_bits = found->timestampValidBits;
@@ -208,7 +213,8 @@ class Inspector {
     hardware_.fixes_subgroup_size = (v13_.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
     const bool shuffles = (v11_.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT) != 0;
     if (shuffles && (hardware_.fixes_subgroup_size || v13_.minSubgroupSize == v13_.maxSubgroupSize)) {
-      const std::uint32_t size = std::clamp(std::min(v11_.subgroupSize, 32U), v13_.minSubgroupSize, v13_.maxSubgroupSize);
+      const std::uint32_t size =
+          std::clamp(std::min(v11_.subgroupSize, 32U), v13_.minSubgroupSize, v13_.maxSubgroupSize);
       target.subgroup = static_cast<int>(size);
       if (hardware_.fixes_subgroup_size) threads = std::min(threads / size, v13_.maxComputeWorkgroupSubgroups) * size;
     }
@@ -216,8 +222,8 @@ class Inspector {
   }
 
   /// Widths whose modes the device cannot set apart get one only if all of them have it.
-  void list_float_control(std::string_view feature, VkShaderFloatControlsIndependence independence, bool half, bool single,
-                          bool twice) {
+  void list_float_control(std::string_view feature, VkShaderFloatControlsIndependence independence, bool half,
+                          bool single, bool twice) {
     if (independence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) half = twice = half && twice;
     if (independence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE) half = single = twice = half && single;
     for (const auto& [width, has] : {std::pair(16, half), std::pair(32, single), std::pair(64, twice)}) {
@@ -283,7 +289,8 @@ class Inspector {
       case VK_COMPONENT_TYPE_SINT32_KHR: return DType::Int32;
       case VK_COMPONENT_TYPE_UINT32_KHR: return DType::UInt32;
 #ifdef VK_KHR_shader_bfloat16
-      case VK_COMPONENT_TYPE_BFLOAT16_KHR: return features.bfloat16_matrices && features.int16 ? DType::BFloat16 : DType::Void;
+      case VK_COMPONENT_TYPE_BFLOAT16_KHR:
+        return features.bfloat16_matrices && features.int16 ? DType::BFloat16 : DType::Void;
 #endif
       default: return DType::Void;
     }
@@ -293,9 +300,11 @@ class Inspector {
     constexpr const char* kName = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR";
     const auto list = driver_.find<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(kName);
     if (list == nullptr) fail<DeviceError>("the Vulkan loader lacks {}", kName);
-    const auto ask = [&](auto* count, VkCooperativeMatrixPropertiesKHR* items) { return list(hardware_.handle, count, items); };
-    for (const auto& row :
-         enumerate<VkCooperativeMatrixPropertiesKHR>(kName, ask, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR})) {
+    const auto ask = [&](auto* count, VkCooperativeMatrixPropertiesKHR* items) {
+      return list(hardware_.handle, count, items);
+    };
+    for (const auto& row : enumerate<VkCooperativeMatrixPropertiesKHR>(
+             kName, ask, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR})) {
       const std::array types{element_type(row.AType), element_type(row.BType), element_type(row.CType)};
       // Vulkan does not say how many bits of a float32 operand a matrix unit keeps.
       if (row.scope != VK_SCOPE_SUBGROUP_KHR || row.saturatingAccumulation == VK_TRUE || row.CType != row.ResultType ||
@@ -313,7 +322,8 @@ class Inspector {
   VkPhysicalDeviceVulkan11Properties v11_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
   VkPhysicalDeviceVulkan12Properties v12_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
   VkPhysicalDeviceVulkan13Properties v13_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
-  VkPhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV};
+  VkPhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia_{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV};
   VkPhysicalDeviceShaderCoreProperties2AMD amd_{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD};
 };
 

@@ -13,8 +13,8 @@ namespace {
 using render::spirv::ArgumentBlock;
 using Slot = std::uint64_t;
 
-void add_barrier(const Driver& driver, VkCommandBuffer commands, VkPipelineStageFlags after, VkPipelineStageFlags before,
-                 VkAccessFlags written, VkAccessFlags used) {
+void add_barrier(const Driver& driver, VkCommandBuffer commands, VkPipelineStageFlags after,
+                 VkPipelineStageFlags before, VkAccessFlags written, VkAccessFlags used) {
   const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, written, used};
   driver.CmdPipelineBarrier(commands, after, before, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
@@ -25,7 +25,8 @@ double most_rounds(const ir::Program& program) {
   std::vector<double> repeats{1};
   double rounds = 0;
   for (const ir::Node& node : program.instructions) {
-    if (node.is(ir::Op::Range)) rounds += repeats.emplace_back(repeats.back() * (static_cast<double>(node[0].max()) + 1));
+    if (node.is(ir::Op::Range))
+      rounds += repeats.emplace_back(repeats.back() * (static_cast<double>(node[0].max()) + 1));
     if (node.is(ir::Op::End)) repeats.pop_back();
     if (node.is(ir::Op::Mod) && is_float(node.dtype())) rounds += repeats.back() * kRemainderRounds;
   }
@@ -142,8 +143,8 @@ class Graph final : public NativeGraph {
       }
       if (first_changed_ < end_of_changes_) {
         add_barrier(driver, commands, VK_PIPELINE_STAGE_TRANSFER_BIT,
-                    VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT | VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_TRANSFER_WRITE_BIT,
-                    VK_ACCESS_INDIRECT_COMMAND_READ_BIT | VK_ACCESS_UNIFORM_READ_BIT);
+                    VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT | VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+                    VK_ACCESS_TRANSFER_WRITE_BIT, VK_ACCESS_INDIRECT_COMMAND_READ_BIT | VK_ACCESS_UNIFORM_READ_BIT);
       }
       VkCommandBuffer recorded = commands_[0];
       driver.CmdExecuteCommands(commands, 1, &recorded);

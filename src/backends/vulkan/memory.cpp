@@ -81,7 +81,8 @@ void Memory::free(const Allocation& memory) noexcept {
     auto& gaps = found->second.gaps;
     auto gap = gaps.emplace(address_of(memory) - found->first, ArgumentSet::aligned(memory.bytes)).first;
     if (gap != gaps.begin() && std::prev(gap)->first + std::prev(gap)->second == gap->first) --gap;
-    for (auto next = std::next(gap); next != gaps.end() && gap->first + gap->second == next->first; next = gaps.erase(next))
+    for (auto next = std::next(gap); next != gaps.end() && gap->first + gap->second == next->first;
+         next = gaps.erase(next))
       gap->second += next->second;
     if (gap->second == found->second.bytes) emptied = pools_.extract(found);
   }
@@ -99,7 +100,9 @@ Memory::Place Memory::locate(const Allocation& memory, std::size_t offset) const
   fail<ValueError>("{} bytes at {} are not memory of this Vulkan device", memory.bytes, memory.handle);
 }
 
-void* Memory::host_pointer(const Allocation& memory) const { return is_mapped(memory.spec) ? locate(memory).host : nullptr; }
+void* Memory::host_pointer(const Allocation& memory) const {
+  return is_mapped(memory.spec) ? locate(memory).host : nullptr;
+}
 
 Memory::Place Memory::room_in(Staging& staging, std::size_t offset) {
   if (!staging.block) staging.block.emplace(queue_->context(), 2 * kHalfBytes, Placement::Host);
@@ -147,7 +150,8 @@ void Memory::copy_out(void* to, const Allocation& from, std::size_t offset, std:
   const auto room = [&](std::size_t piece) { return room_in(download_, piece % 2 * kHalfBytes); };
   for (std::size_t piece = 0; piece <= pieces; ++piece) {
     if (piece < pieces)
-      download_.copied.at(piece % 2) = queue_copy(room(piece), locate(from, offset + piece * kHalfBytes), length(piece));
+      download_.copied.at(piece % 2) =
+          queue_copy(room(piece), locate(from, offset + piece * kHalfBytes), length(piece));
     if (piece == 0) continue;
     queue_->wait(download_.copied.at((piece - 1) % 2));
     std::memcpy(static_cast<std::byte*>(to) + (piece - 1) * kHalfBytes, room(piece - 1).host, length(piece - 1));

@@ -18,15 +18,16 @@ void check_capabilities(const render::spirv::Summary& summary, const Hardware& h
     const char* name;
   };
   const Features& has = hardware.features;
-  for (const Optional& each : {Optional{spv::CapabilityInt64, has.int64, "int64"},
-                               {spv::CapabilityFloat64, has.float64, "float64"},
-                               {spv::CapabilityInt64Atomics, has.int64_atomics, "64-bit atomics"},
-                               {spv::CapabilityInt8, has.int8, "8-bit integers"},
-                               {spv::CapabilityInt16, has.int16, "16-bit integers"},
-                               {spv::CapabilityFloat16, has.float16, "float16 arithmetic"},
-                               {spv::CapabilityWorkgroupMemoryExplicitLayoutKHR, has.local_views, "views of shared memory"},
-                               {render::spirv::kCapabilityCooperativeMatrix, has.matrices, "cooperative matrices"},
-                               {render::spirv::kCapabilityBFloat16Matrix, has.bfloat16_matrices, "bfloat16 matrices"}}) {
+  for (const Optional& each :
+       {Optional{spv::CapabilityInt64, has.int64, "int64"},
+        {spv::CapabilityFloat64, has.float64, "float64"},
+        {spv::CapabilityInt64Atomics, has.int64_atomics, "64-bit atomics"},
+        {spv::CapabilityInt8, has.int8, "8-bit integers"},
+        {spv::CapabilityInt16, has.int16, "16-bit integers"},
+        {spv::CapabilityFloat16, has.float16, "float16 arithmetic"},
+        {spv::CapabilityWorkgroupMemoryExplicitLayoutKHR, has.local_views, "views of shared memory"},
+        {render::spirv::kCapabilityCooperativeMatrix, has.matrices, "cooperative matrices"},
+        {render::spirv::kCapabilityBFloat16Matrix, has.bfloat16_matrices, "bfloat16 matrices"}}) {
     if (!each.present && std::ranges::count(summary.capabilities, each.capability) != 0) {
       fail<DeviceError>("kernel {} needs {}, which {} lacks as {}", summary.entry, each.name,
                         hardware.properties.deviceName, hardware.target.name);
@@ -82,10 +83,11 @@ void Pipeline::add_stats(KernelStats& stats) const {
 
   // Each driver has names of its own. These are NVIDIA's and those of Mesa's driver for AMD.
   static const std::map<std::string_view, std::optional<std::int64_t> KernelStats::*> fields{
-      {"Register Count", &KernelStats::registers},  {"VGPRs", &KernelStats::registers},
-      {"Stack Size", &KernelStats::stack_bytes},    {"Local Memory Size", &KernelStats::spill_bytes},
-      {"Scratch size", &KernelStats::spill_bytes},  {"Shared Memory Size", &KernelStats::shared_bytes}};
-  const VkPipelineExecutableInfoKHR which{.sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR, .pipeline = handle()};
+      {"Register Count", &KernelStats::registers}, {"VGPRs", &KernelStats::registers},
+      {"Stack Size", &KernelStats::stack_bytes},   {"Local Memory Size", &KernelStats::spill_bytes},
+      {"Scratch size", &KernelStats::spill_bytes}, {"Shared Memory Size", &KernelStats::shared_bytes}};
+  const VkPipelineExecutableInfoKHR which{.sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR,
+                                          .pipeline = handle()};
   const auto ask = [&](auto* count, VkPipelineExecutableStatisticKHR* items) {
     return list(context.device(), &which, count, items);
   };
@@ -100,8 +102,9 @@ void Pipeline::add_stats(KernelStats& stats) const {
 
 std::string Pipelines::identity() const {
   const VkPhysicalDeviceProperties& properties = queue_->context().hardware().properties;
-  std::string text = fmt::format("SPIR-V for {:04x}:{:04x} in subgroups of {}, driver {:x}, cache ", properties.vendorID,
-                                 properties.deviceID, queue_->context().hardware().target.subgroup, properties.driverVersion);
+  std::string text =
+      fmt::format("SPIR-V for {:04x}:{:04x} in subgroups of {}, driver {:x}, cache ", properties.vendorID,
+                  properties.deviceID, queue_->context().hardware().target.subgroup, properties.driverVersion);
   for (const std::uint8_t byte : properties.pipelineCacheUUID) text += fmt::format("{:02x}", byte);
   return text;
 }
@@ -111,7 +114,8 @@ Owned<VkPipelineCache> Pipelines::make_cache(std::string_view contents) const {
   const VkPipelineCacheCreateInfo info{.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
                                        .initialDataSize = contents.size(),
                                        .pInitialData = contents.data()};
-  return context.make(context.driver().CreatePipelineCache, context.driver().DestroyPipelineCache, info, "vkCreatePipelineCache");
+  return context.make(context.driver().CreatePipelineCache, context.driver().DestroyPipelineCache, info,
+                      "vkCreatePipelineCache");
 }
 
 // The code is the module's length in 8 bytes, the module, and the cache.
@@ -125,7 +129,8 @@ Binary Pipelines::compile(std::string_view source) {
   const std::size_t start = binary.code.size();
   std::size_t bytes = 0;
   const auto read_cache = [&](void* to) {
-    context.check(context.driver().GetPipelineCacheData(context.device(), cache.get(), &bytes, to), "vkGetPipelineCacheData");
+    context.check(context.driver().GetPipelineCacheData(context.device(), cache.get(), &bytes, to),
+                  "vkGetPipelineCacheData");
     binary.code.resize(start + bytes);
   };
   read_cache(nullptr);

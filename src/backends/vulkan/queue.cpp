@@ -35,8 +35,9 @@ Queue::Queue(const Context& context)
   driver.GetDeviceQueue(context.device(), context.hardware().queue_family, 0, &queue_);
   const VkSemaphoreTypeCreateInfo timeline{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
                                            .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
-  progress_ = context.make(driver.CreateSemaphore, driver.DestroySemaphore,
-                           VkSemaphoreCreateInfo{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &timeline}, "vkCreateSemaphore");
+  progress_ =
+      context.make(driver.CreateSemaphore, driver.DestroySemaphore,
+                   VkSemaphoreCreateInfo{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &timeline}, "vkCreateSemaphore");
   const VkQueryPoolCreateInfo queries{
       .sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, .queryType = VK_QUERY_TYPE_TIMESTAMP, .queryCount = 2};
   timestamps_ = context.make(driver.CreateQueryPool, driver.DestroyQueryPool, queries, "vkCreateQueryPool");
@@ -85,12 +86,13 @@ Queue::Ticket Queue::run(const Recorder& record, std::span<const std::byte> argu
     used_ += ArgumentSet::aligned(arguments.size());
   }
   record(open_);
-  const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
-                                .srcAccessMask = VK_ACCESS_MEMORY_WRITE_BIT,
-                                .dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT | VK_ACCESS_HOST_READ_BIT};
+  const VkMemoryBarrier barrier{
+      .sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
+      .srcAccessMask = VK_ACCESS_MEMORY_WRITE_BIT,
+      .dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT | VK_ACCESS_HOST_READ_BIT};
   context_->driver().CmdPipelineBarrier(open_, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT,
-                                        VK_PIPELINE_STAGE_ALL_COMMANDS_BIT | VK_PIPELINE_STAGE_HOST_BIT, 0, 1, &barrier, 0,
-                                        nullptr, 0, nullptr);
+                                        VK_PIPELINE_STAGE_ALL_COMMANDS_BIT | VK_PIPELINE_STAGE_HOST_BIT, 0, 1, &barrier,
+                                        0, nullptr, 0, nullptr);
   if (!held_) submit();
   context_->driver().raise_complaints();
   return latest_;
@@ -100,8 +102,9 @@ void Queue::await(Ticket ticket, std::optional<double> timeout_seconds) {
   VkDevice device = context_->device();
   if (ticket <= reached_) return;
   const VkSemaphoreWaitInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, nullptr, 0, 1, &progress_.get(), &ticket};
-  const auto nanoseconds =
-      timeout_seconds && *timeout_seconds < 1e9 ? static_cast<std::uint64_t>(std::max(*timeout_seconds, 0.0) * 1e9) : UINT64_MAX;
+  const auto nanoseconds = timeout_seconds && *timeout_seconds < 1e9
+                               ? static_cast<std::uint64_t>(std::max(*timeout_seconds, 0.0) * 1e9)
+                               : UINT64_MAX;
   const VkResult result = context_->driver().WaitSemaphores(device, &info, nanoseconds);
   context_->check(result, "vkWaitSemaphores");
   if (result == VK_TIMEOUT)

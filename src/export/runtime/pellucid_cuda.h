@@ -124,7 +124,8 @@ static int pel_encode_view(const pel_gpu* gpu, const pel_view* view, const pel_v
     strides[axis] = extents[axis] == 1 ? (strides[axis - 1] * extents[axis - 1] + 15) / 16 * 16
                                        : (uint64_t)values[view->strides[axis]].i * view->element_bytes;
   }
-  void* start = empty ? gpu->empty + view->stored * PEL_EMPTY_VIEW : memory + values[view->offset].i * view->element_bytes;
+  void* start =
+      empty ? gpu->empty + view->stored * PEL_EMPTY_VIEW : memory + values[view->offset].i * view->element_bytes;
   const int type = view->element_bytes == 8 ? 4 : view->element_bytes / 2;
   const int swizzle = view->swizzle == 128 ? 3 : view->swizzle / 32;
   if (view->windows) {

@@ -93,7 +93,8 @@ static void pel_help_others(pel_pool* pool, pel_lane* own, int64_t done) {
 }
 
 static void pel_wake(pel_lane* lane) {
-  if (lane->asleep && atomic_exchange(&lane->asleep, 0)) syscall(SYS_futex, &lane->asleep, FUTEX_WAKE_PRIVATE, 1, 0, 0, 0);
+  if (lane->asleep && atomic_exchange(&lane->asleep, 0))
+    syscall(SYS_futex, &lane->asleep, FUTEX_WAKE_PRIVATE, 1, 0, 0, 0);
 }
 
 static void* pel_serve(void* argument) {

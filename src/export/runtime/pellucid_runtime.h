@@ -205,7 +205,8 @@ static int pel_run_on_host(const pel_call* call, pel_pool* pool) {
   if (*error_word != 0) return PEL_BAD_INDEX;
   for (int i = 0; i < variant->copy_count; i++) {
     const pel_copy* copy = &variant->copies[i];
-    pel_copy_bytes(call->model, pel_address(call, copy->to), pel_address(call, copy->from), call->values[copy->bytes].i);
+    pel_copy_bytes(call->model, pel_address(call, copy->to), pel_address(call, copy->from),
+                   call->values[copy->bytes].i);
   }
   return PEL_OK;
 }
@@ -227,7 +228,8 @@ static int pel_queue_on_gpu(const pel_call* call, void* stream, int32_t* error_w
     const pel_copy* copy = &variant->copies[i];
     const int64_t bytes = call->values[copy->bytes].i;
     if (bytes > 0)
-      status = pel_cuda_status(gpu->cuMemcpyAsync(pel_address(call, copy->to), pel_address(call, copy->from), bytes, stream));
+      status = pel_cuda_status(
+          gpu->cuMemcpyAsync(pel_address(call, copy->to), pel_address(call, copy->from), bytes, stream));
   }
   if (status != PEL_OK || !variant->checks_indices) return status;
   return pel_cuda_status(gpu->cuMemcpyAsync(error_word, word, sizeof *error_word, stream));
