@@ -28,9 +28,9 @@ def main() -> None:
     options = parser.parse_args()
 
     import decode
-    import kernels
     import onnx_models
     import pellucid as pel
+    import single_kernels as kernels
     import torch
     from timing import HEADER
 
