@@ -27,7 +27,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the drawn shapes and the data")
     options = parser.parse_args()
 
+    import cpu_training
     import decode
+    import llama_cpp
     import onnx_models
     import pellucid as pel
     import single_kernels as kernels
@@ -40,6 +42,8 @@ def main() -> None:
     if options.device != "vulkan":
         cases["decode"] = functools.partial(decode.run, options.device)
         cases |= onnx_models.cases(options.device)
+    if options.device == "cpu":
+        cases |= cpu_training.CASES | {"llama_cpp": llama_cpp.run}
     if unknown := set(options.only or []) - cases.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are: {', '.join(cases)}")
 

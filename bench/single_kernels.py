@@ -61,8 +61,8 @@ def _add_and_norm(norm: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 CASES = {
     "cpu": [
         _matmul(
-            [(512,) * 3, (1024,) * 3, (2048,) * 3, (513, 769, 1001), (1023, 1537, 771)],
-            lambda rng: tuple(rng.randint(512, 2048) for _ in range(3)),
+            [(size,) * 3 for size in (64, 128, 256, 512, 1024, 2048)],
+            lambda rng: tuple(rng.randint(64, 2048) for _ in range(3)),
         ),
     ],
     "cuda": [
@@ -170,7 +170,7 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     times = (
         medians(contenders, rounds=15, sample=0.003, pause=0)
         if on_gpu
-        else medians(contenders, rounds=7, sample=0.1, pause=0.25)
+        else medians(contenders, rounds=5, sample=0.05, pause=0.15)
     )
     seconds = {name: time / count for name, time in times.items()}
     return Result(case.name, "x".join(map(str, shape)), seconds, work / scale, unit, drawn)
