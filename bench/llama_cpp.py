@@ -116,7 +116,9 @@ def _measure(dtype: torch.dtype, program: str) -> Result:
 
     def theirs() -> float:
         options = f"-p 0 -n {TOKENS} -r 1 -t {torch.get_num_threads()} -o json".split()
-        output = subprocess.run([program, "-m", folder / "model.gguf", *options], capture_output=True, check=True).stdout
+        output = subprocess.run(
+            [program, "-m", folder / "model.gguf", *options], capture_output=True, check=True
+        ).stdout
         return float(json.loads(output)[0]["avg_ns"]) / 1e9
 
     model.generate([1], 2)
@@ -130,7 +132,9 @@ def run() -> Iterator[Result]:
     transformers.logging.disable_progress_bar()
     program = shutil.which("llama-bench")
     if program is None:
-        print("llama_cpp: skipped, since llama-bench is not on the PATH. conda-forge's llama.cpp has it.", file=sys.stderr)
+        print(
+            "llama_cpp: skipped, since llama-bench is not on the PATH. conda-forge's llama.cpp has it.", file=sys.stderr
+        )
         return
     for dtype in TYPES:
         yield _measure(dtype, program)

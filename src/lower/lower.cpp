@@ -15,6 +15,17 @@ namespace pellucid::lower {
 
 using namespace ir;
 
+namespace {
+
+RuleSet missing_conversions(const Target& target) {
+  std::vector<Rule> rules = half_conversion_rules().rules();
+  if (std::ranges::count(target.features, "f16c") != 0)
+    std::erase_if(rules, [](const Rule& rule) { return rule.name == "widen-float16"; });
+  return RuleSet(std::move(rules));
+}
+
+}  // namespace
+
 Program lower(const Node& grid, const Nodes& buffers, const Target& target, const Observer& after_pass) {
   const auto pass = [&](std::string_view name, Node result) {
     if (after_pass) after_pass(name, result);
@@ -22,7 +33,7 @@ Program lower(const Node& grid, const Nodes& buffers, const Target& target, cons
   };
   RuleSet math = half_route_rules() + (target.math_library ? approximation_rules() : polynomial_rules());
   if (std::ranges::count(target.missing_types, DType::Float64) != 0) math = single_route_rules() + math;
-  if (!target.half_conversions) math = math + half_conversion_rules();
+  if (!target.half_conversions) math = math + missing_conversions(target);
 
   Storage storage(target);
   Rewriter simplify(simplify_rules());

@@ -55,10 +55,12 @@ Tensor convolved(const Call& c, const Tensor& x, const Tensor& weight, const Ten
                                          window_of(c, kernel_of(c, weight)), c.integer("group", 1)));
 }
 
-/// In float64, which holds these sums exactly.
+/// The differences of 8-bit integers fit in 16 bits, in which the operands are then stored and multiplied.
 Tensor convolved_integers(const Call& c, const Tensor& x_zero, const Tensor& weight, const Tensor& weight_zero) {
-  const Tensor centered = astype(weight, DType::Float64) - along(weight_zero, 0, weight.ndim());
-  return astype(convolved(c, astype(c[0], DType::Float64) - x_zero, centered, {}), DType::Int32);
+  const auto centered = [](const Tensor& x, const Tensor& zero) {
+    return astype(astype(astype(x, DType::Int16) - zero, DType::Int16), DType::Int32);
+  };
+  return convolved(c, centered(c[0], x_zero), centered(weight, along(weight_zero, 0, weight.ndim())), {});
 }
 
 Tensor quantized_convolution(const Call& c) {

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <cmath>
 
+#include "ir/pairs.h"
 #include "pellucid/ir/build.h"
 #include "render/printer.h"
 #include "render/render.h"
+#include "render/x86.h"
 
 namespace pellucid::render {
 namespace {
@@ -84,6 +87,8 @@ class CPrinter final : public Printer {
       Strings arguments = names(node.sources());
       for (const std::int64_t pick : node.as<Ints>()) arguments.push_back(std::to_string(pick));
       define(node, fmt::format("__builtin_shufflevector({})", joined(arguments)));
+    } else if (node.is(Op::Cast) && node[0].dtype() == DType::Float16 && node.dtype() == DType::Float32) {
+      print_widened_float16(node);
     } else if (is_arithmetic(node.op()) && node.lanes() > 1) {
       print_arithmetic(node);
     } else {
@@ -212,35 +217,110 @@ class CPrinter final : public Printer {
     return fmt::format("fma_{}({})", vector, joined(names(node.sources())));
   }
 
-  /// GCC converts a vector to one of twice its size in halves, with four instructions where one will do.
-  std::string zero_extended(const Node& node) {
-    const std::string vector = type_name(node.type());
-    const std::string shorts = type_name({DType::Int16, node.lanes()});
-    const bool full = node.lanes() == 16;
-    const std::string call = full ? fmt::format("512_mask(({})x, ({}){{0}}, -1)", shorts, type_name({DType::Int32, 16}))
-                                  : fmt::format("256(({})x)", shorts);
-    require(
-        "extend_" + vector,
-        fmt::format("#if defined({1}) && !defined(__clang__)\n#define extend_{0}(x) ({0})__builtin_ia32_pmovzxwd{2}\n"
-                    "#else\n#define extend_{0}(x) __builtin_convertvector(x, {0})\n#endif",
-                    vector, full ? "__AVX512F__" : "__AVX2__", call));
-    return fmt::format("extend_{}({})", vector, name(node[0]));
+  /// A call of a helper that is one instruction on x86 and runs `portable` elsewhere, or nothing if x86 has none. The
+  /// helper's arguments are `a` and `b`.
+  std::string native(std::string_view operation, Type from, DType to, const Strings& arguments,
+                     const std::string& portable) {
+    const std::string source = type_name(from);
+    const std::string result = type_name({to, from.lanes});
+    const std::string body = x86_body(operation, from, to, result, portable);
+    if (body.empty()) return "";
+    require("V", "#define V(type, bytes) type __attribute__((vector_size(bytes)))");
+    const std::string function = fmt::format("{}_{}_{}", operation, source, type_name(to));
+    require(function, fmt::format("static inline {} {}({} a{}) {{\n{}\n}}", result, function, source,
+                                  arguments.size() > 1 ? ", " + source + " b" : "", body));
+    return fmt::format("{}({})", function, joined(arguments));
+  }
+
+  /// The body of a helper that gives `lane` for each i.
+  std::string by_lane(Type result, std::string_view lane) {
+    return fmt::format("{} r; for (int i = 0; i < {}; i++) r[i] = {}; return r;", type_name(result), result.lanes,
+                       lane);
+  }
+
+  /// Lowering leaves this cast only to a target that has F16C.
+  std::string widened_float16(const std::string& value) {
+    require("widen_f16",
+            "static inline f32 widen_f16(f16 a) {\n#ifdef __clang__\n"
+            "  return ((union { f16 bits; __fp16 value; }){a}).value;\n#else\n"
+            "  return __builtin_ia32_vcvtph2ps((short __attribute__((vector_size(16)))){a})[0];\n#endif\n}");
+    return fmt::format("widen_f16({})", value);
+  }
+
+  void print_widened_float16(const Node& node) {
+    const std::string& half = name(node[0]);
+    if (node.lanes() == 1) return define(node, widened_float16(half));
+    const std::string whole =
+        native("convert", node[0].type(), DType::Float32, {half}, by_lane(node.type(), widened_float16("a[i]")));
+    define(node, whole);
+    if (whole.empty())
+      line("for (int i = 0; i < {}; i++) {}[i] = {};", node.lanes(), name(node), widened_float16(half + "[i]"));
+  }
+
+  /// Between integers of any two sizes, or from integers to floats.
+  std::string resized(std::string value, Type from, DType to) {
+    const int goal = is_float(to) ? std::max(size_of(to), size_of(from.dtype)) : size_of(to);
+    const DType integer = is_float(to) ? DType::Int32 : to;
+    const std::string direct =
+        native("convert", from, integer, {value}, fmt::format("return {};", converted("a", {integer, from.lanes})));
+    if (!direct.empty()) return converted(direct, {to, from.lanes});
+    // GCC converts lane by lane unless each step at most doubles or halves an integer.
+    for (int size = size_of(from.dtype); size != goal;) {
+      size = size < goal ? 2 * size : size / 2;
+      value =
+          converted(value, {integer_of_size(size, is_signed(from.dtype) || size > size_of(from.dtype)), from.lanes});
+    }
+    return converted(value, {to, from.lanes});
+  }
+
+  /// From float32 to integers that int32 holds. Only lanes that are in range are converted.
+  std::string truncated(const Node& node) {
+    const Bounds range = bounds_of(node.dtype());
+    if (node[0].dtype() != DType::Float32 || !range.within(bounds_of(DType::Int32))) return "";
+    const Type words{DType::Int32, node.lanes()};
+    const std::string function = fmt::format("truncate_{}", type_name(node.type()));
+    require(function,
+            fmt::format("static inline {0} {1}({2} a) {{\n  const {0} low = a <= {3}.0f, high = a >= {4}.0f;\n"
+                        "  const {2} inside = ({2})(({0})a & (a > {3}.0f) & ~high);\n"
+                        "  return __builtin_convertvector(inside, {0}) | (low & (i32){3}) | (high & {4});\n}}",
+                        type_name(words), function, type_name(node[0].type()), range.min, range.max));
+    return resized(fmt::format("{}({})", function, name(node[0])), words, node.dtype());
   }
 
   std::string vector_cast(const Node& node) {
     const DType from = node[0].dtype();
-    if (from == DType::UInt16 && node.dtype() == DType::UInt32 && node.lanes() >= 8) return zero_extended(node);
     if (node.dtype() == DType::Bool) return converted(name(node[0]) + " != 0", node.type());
-    if (is_float(from) && !is_float(node.dtype())) return "";
     if (from == DType::Bool) return converted("-" + name(node[0]), node.type());
-    // GCC converts lane by lane unless each step at most doubles or halves an integer.
-    std::string value = name(node[0]);
-    const int goal = size_of(node.dtype());
-    for (int size = size_of(from); is_integer(from) && size != goal && !(is_float(node.dtype()) && size > goal);) {
-      size = size < goal ? 2 * size : size / 2;
-      value = converted(value, {integer_of_size(size, is_signed(from) || size > size_of(from)), node.lanes()});
+    if (is_integer(from)) return resized(name(node[0]), node[0].type(), node.dtype());
+    return is_float(node.dtype()) ? converted(name(node[0]), node.type()) : truncated(node);
+  }
+
+  std::string integer_fma(const Node& node) {
+    const std::string type = type_name(node.type());
+    const std::string wraps = type_name({integer_like(node.dtype(), false), node.lanes()});
+    if (const auto found = find_pair_products(node)) {
+      const auto spread = [&](const Node& x) { return fmt::format("{} - ({}){{0}}", name(x), type); };
+      const auto& [a, b, sum] = *found;
+      const std::string products =
+          native("pair_products", node.type(), DType::Int32, {spread(a), spread(b)},
+                 by_lane(node.type(), "(u32)((i16)a[i] * (i16)b[i]) + (u32)((a[i] >> 16) * (b[i] >> 16))"));
+      if (!products.empty()) return fmt::format("({0})(({1}){2} + ({1}){3})", type, wraps, name(sum), products);
     }
-    return converted(value, node.type());
+    return fmt::format("({0})(({1}){2} * ({1}){3} + ({1}){4})", type, wraps, name(node[0]), name(node[1]),
+                       name(node[2]));
+  }
+
+  /// The instruction passes on a NaN of its second operand only, which is enough where the other is a number.
+  std::string bounded_by_constant(const Node& node) {
+    const auto is_number = [](const Node& lane) { return lane.is(Op::Const) && !std::isnan(lane.as<double>()); };
+    for (const std::size_t side : {0, 1}) {
+      if (!is_float(node.dtype()) || !node[side].is(Op::Vector) ||
+          !std::ranges::all_of(node[side].sources(), is_number))
+        continue;
+      return native(name_of(node.op()), node.type(), node.dtype(), {name(node[side]), name(node[1 - side])},
+                    by_lane(node.type(), node.is(Op::Max) ? "a[i] > b[i] ? a[i] : b[i]" : "a[i] < b[i] ? a[i] : b[i]"));
+    }
+    return "";
   }
 
   /// The expression for a whole vector, or nothing if the extensions have none with the op's meaning.
@@ -265,9 +345,13 @@ class CPrinter final : public Printer {
     if (is_comparison(op)) return converted(fmt::format("{} {} {}", name(a), infix(op), name(b)), node.type());
     switch (op) {
       case Op::Neg: return may_wrap(node) ? fmt::format("({})-{}", type, as_unsigned(a)) : "-" + name(a);
-      case Op::Fma: return is_float(node.dtype()) ? fused(node) : "";
+      case Op::Fma: return is_float(node.dtype()) ? fused(node) : integer_fma(node);
+      case Op::Floor:
+      case Op::Sqrt:
+        return native(name_of(op), node.type(), node.dtype(), {name(a)}, by_lane(node.type(), scalar(node, {"a[i]"})));
       case Op::Max:
       case Op::Min: {
+        if (std::string direct = bounded_by_constant(node); !direct.empty()) return direct;
         const std::string is_nan = is_float(node.dtype()) ? fmt::format(" | ({0} != {0})", name(a)) : "";
         return select(fmt::format("({} {} {}){}", name(a), op == Op::Max ? '>' : '<', name(b), is_nan), a, b);
       }

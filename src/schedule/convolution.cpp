@@ -49,7 +49,7 @@ Node depthwise(const Node& windows, const Node& filters, DType sum) {
   const Node& terms = windows.shape()[2];
   const Node weights = move_axis(with_contiguous_rows(move_axis(reshape(filters, {groups, terms}), 0, 1)), 0, 1);
   const Node b = spread(weights, sum, windows.shape());
-  if (!is_float(sum) || !terms.is(Op::Const) || terms.number() > kMostTerms || terms.number() == 0)
+  if (!terms.is(Op::Const) || terms.number() > kMostTerms || terms.number() == 0)
     return reduce(Op::Add, ir::cast(windows, sum) * b, {2});
   Node total;
   for (std::int64_t i = 0; i < terms.number(); ++i) {
@@ -113,7 +113,13 @@ Node weight_gradient(const Node& call, const Correlation& what, const Target& ta
 }  // namespace
 
 Node lower_convolution(const Node& call, const Target& target) {
-  const Correlation what = correlation_of(call);
+  Correlation what = correlation_of(call);
+  // Integers that were widened are stored as they were, which also tells the product how few bits they have.
+  for (Node* operand : {&what.x, &what.other}) {
+    const bool widens = operand->is(Op::Cast) && is_integer(operand->dtype()) && is_integer((*operand)[0].dtype()) &&
+                        size_of((*operand)[0].dtype()) < size_of(operand->dtype());
+    if (widens) *operand = Node((*operand)[0]);
+  }
   const auto is_empty = [](const Node& x) { return ir::is_constant(product(x.shape()), 0); };
   if (is_empty(call) || is_empty(what.x) || is_empty(what.other))
     return spread(ir::constant(call.dtype(), 0), call.dtype(), call.shape());

@@ -11,7 +11,7 @@ constexpr std::int64_t kKiB = 1024;
 /// A block of `rows` by `vectors` accumulators, which with one operand's vectors fills the register file.
 std::vector<MatrixRow> fma_rows(int rows, int vectors, int vector_bytes) {
   std::vector<MatrixRow> table;
-  for (const DType type : {DType::Float32, DType::Float64}) {
+  for (const DType type : {DType::Float32, DType::Float64, DType::Int32}) {
     const int lanes = vector_bytes / size_of(type);
     table.push_back(
         {.name = "fma", .operand = type, .accumulator = type, .m = rows, .n = lanes, .max_n = vectors * lanes});
@@ -30,6 +30,18 @@ Target processor(std::string name, int vector_bytes, int registers, std::int64_t
           .l1_bytes = 32 * kKiB,
           .l2_bytes = l2_bytes,
           .matrix = fma_rows(6, registers / 8, vector_bytes)};
+}
+
+/// x86 multiplies pairs of 16-bit integers and adds each pair's products, and widens float16.
+Target x86(std::string name, int vector_bytes, int registers, std::int64_t l2_bytes) {
+  Target target = processor(std::move(name), vector_bytes, registers, l2_bytes);
+  MatrixRow pairs = target.matrix.back();
+  pairs.name = "pmaddwd";
+  pairs.operand = DType::Int16;
+  pairs.k = 2;
+  target.matrix.push_back(pairs);
+  target.features = {"f16c"};
+  return target;
 }
 
 /// PTX's mma.sync, whose k is 32 bytes of each operand.
@@ -136,8 +148,8 @@ Target apple() {
 
 const std::vector<Target>& targets() {
   static const std::vector<Target> all{
-      processor("x86-avx512", 64, 32, 1024 * kKiB),
-      processor("x86-avx2", 32, 16, 512 * kKiB),
+      x86("x86-avx512", 64, 32, 1024 * kKiB),
+      x86("x86-avx2", 32, 16, 512 * kKiB),
       processor("generic", 16, 16, 256 * kKiB),
       hopper(),
       processor("arm-neon", 16, 32, 1024 * kKiB),

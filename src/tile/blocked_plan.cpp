@@ -179,7 +179,9 @@ bool columns_in_place(const Contraction& product, int width) {
 }
 
 int panel_width(std::int64_t columns, DType sum, const Target& target) {
-  const MatrixRow* row = target.max_threads == 1 ? resolve_matrix(target.matrix, sum, sum, sum) : nullptr;
+  // Integers are narrower in memory than in registers, so they are widened and packed a block at a time.
+  const MatrixRow* row =
+      target.max_threads == 1 && is_float(sum) ? resolve_matrix(target.matrix, sum, sum, sum) : nullptr;
   if (row == nullptr) return 0;
   Plan plan;
   choose_register_tile(plan, *row, std::int64_t{7} * kStrip, std::max<std::int64_t>(columns, 1), 0, false);

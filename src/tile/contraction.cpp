@@ -8,6 +8,7 @@
 #include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/integer_product.h"
 #include "tile/split.h"
 #include "tile/staging.h"
 #include "tile/view.h"
@@ -131,6 +132,11 @@ std::optional<Tiled> contract(Contraction product, const Target& target, const P
   }
   if (!tiled) {
     const MatrixRow* row = scalar_row(target, sum);
+    if (is_integer(sum)) {
+      const IntegerProduct integers = for_integer_row(product, target);
+      product = integers.product;
+      row = integers.row;
+    }
     if (row == nullptr) return std::nullopt;
     tiled = target.max_threads == 1 ? contract_blocked(product, *row, target, planner)
                                     : contract_resident(product, *row, target, planner);

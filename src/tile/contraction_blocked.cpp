@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/pairs.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -17,9 +18,10 @@ constexpr std::int64_t kMostRowsToPrefetch = 1024;
 
 class Emitter {
  public:
-  Emitter(const Contraction& product, const Plan& plan)
+  Emitter(const Contraction& product, const MatrixRow& row, const Plan& plan)
       : product_(product),
         plan_(plan),
+        pairs_(row.k == 2),
         type_(product.result.dtype()),
         width_(plan.vector * plan.column_slots),
         depth_(static_cast<int>(divide_up(plan.depth, plan.vector)) * plan.vector),
@@ -83,7 +85,7 @@ class Emitter {
         prefetch(i, j, k);
         builder_.assign(sums, [&](const Node& r, const Node& c) {
           const Node b = staged_b_ ? read(staged_b_, k, j + c) : b_at(columns_.start + j + c, k_start_ + k);
-          return fma(a(r, k), b, read(sums, r, c));
+          return (pairs_ ? add_pair_products : ir::fma)(a(r, k), b, read(sums, r, c));
         });
       });
     };
@@ -215,6 +217,7 @@ class Emitter {
 
   const Contraction& product_;
   const Plan& plan_;
+  bool pairs_;  ///< Each term of a and b holds two.
   DType type_;
   int width_;
   int depth_;  ///< Of a step, in whole vectors.
@@ -241,7 +244,7 @@ Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const T
     std::swap(ordered.a, ordered.b);
   }
   const Plan plan = plan_blocked(ordered, row, target, planner);
-  return {.grid = Emitter(ordered, plan).build(), .plan = plan};
+  return {.grid = Emitter(ordered, row, plan).build(), .plan = plan};
 }
 
 }  // namespace pellucid::tile
