@@ -33,6 +33,7 @@ def main() -> None:
     import onnx_models
     import pellucid as pel
     import single_kernels as kernels
+    import sm_80
     import torch
     from timing import HEADER
 
@@ -44,6 +45,8 @@ def main() -> None:
         cases |= onnx_models.cases(options.device)
     if options.device == "cpu":
         cases |= cpu_training.CASES | {"llama_cpp": llama_cpp.run}
+    if options.device == "cuda":
+        cases["sm_80"] = functools.partial(sm_80.run, options.seed)
     if unknown := set(options.only or []) - cases.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are: {', '.join(cases)}")
 

@@ -210,6 +210,12 @@ class CPrinter final : public Printer {
     if (bytes == 32 || bytes == 16)
       native = fmt::format("#elif defined(__FMA__)\n#define fma_{}(a, b, c) __builtin_ia32_vfmaddp{}{}(a, b, c)\n",
                            vector, kind, bytes == 32 ? "256" : "");
+    if (bytes == 16) {
+      native += fmt::format(
+          "#elif __has_builtin(__builtin_aarch64_fmav4sf)\n#define fma_{0} __builtin_aarch64_fmav{1}{2}f\n"
+          "#elif defined(__aarch64__)\n#include <arm_neon.h>\n#define fma_{0}(a, b, c) vfmaq_f{3}(c, a, b)\n",
+          vector, node.lanes(), kind, 8 * size_of(node.dtype()));
+    }
     require("fma_" + vector, fmt::format("#if __has_builtin(__builtin_elementwise_fma) && defined(__FMA__)\n#define "
                                          "fma_{0} __builtin_elementwise_fma\n"
                                          "{1}#else\n#define fma_{0}(a, b, c) (a * b + c)\n#endif",

@@ -24,9 +24,14 @@ bool reaches(const MatrixRow& row, DType destination) {
          size_of(destination) <= size_of(row.accumulator);
 }
 
+/// The one rule by which a matrix unit's row takes a product.
+bool takes(const MatrixRow& row, const MatrixTypes& types, const Numerics& policy) {
+  return row.scope != MatrixScope::Thread && row.operand == types.a && row.b_operand() == types.b &&
+         reaches(row, types.destination) && allows(policy, row);
+}
+
 bool serves(const Target& target, const MatrixRow& row, const MatrixTypes& types, const Numerics& policy) {
-  return row.scope != MatrixScope::Thread && row.since <= target.architecture && row.operand == types.a &&
-         row.b_operand() == types.b && reaches(row, types.destination) && allows(policy, row);
+  return row.since <= target.architecture && takes(row, types, policy);
 }
 
 template <class T>
@@ -41,6 +46,17 @@ std::optional<DType> resolve_accumulator(const Target& target, const MatrixTypes
     if (serves(target, row, types, policy)) return row.accumulator;
   }
   return std::nullopt;
+}
+
+const MatrixRow* resolve_matrix(std::span<const MatrixRow> rows, DType a, DType b, DType accumulator) {
+  // Whoever names a narrow accumulator has asked for it.
+  Numerics unrounded = kEverythingAllowed;
+  unrounded.tf32 = false;
+  const auto found = std::ranges::find_if(rows, [&](const MatrixRow& row) {
+    return row.accumulator == accumulator &&
+           (row.scope == MatrixScope::Thread || takes(row, {a, b, accumulator}, unrounded));
+  });
+  return found == rows.end() ? nullptr : &*found;
 }
 
 std::string_view why_scalar(const Target& target, const MatrixTypes& types) {

@@ -24,7 +24,7 @@ std::optional<MatrixRow> row_for(const MatrixProduct& product, const Target& tar
   for (const MatrixRow& row : target.matrix) {
     const bool types = row.operand == product.operand && row.b_operand() == product.operand &&
                        row.accumulator == product.accumulator && (!row.tf32 || current_numerics().tf32);
-    if (row.scope != MatrixScope::Subgroup || !types) continue;
+    if (row.scope != MatrixScope::Subgroup || row.since > target.architecture || !types) continue;
     if (product.m % row.m == 0 && product.n % row.n == 0 && product.k % row.k == 0) return row;
   }
   return std::nullopt;

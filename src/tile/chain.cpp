@@ -8,6 +8,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/staging.h"
 
 namespace pellucid::tile {
 namespace {
@@ -123,21 +124,28 @@ std::string Chain::name() const {
 
 Tiled chain(const Node& kernel, const Target& target, const Planner& planner) {
   const Chain found = analyze(kernel);
-  const Node& value = found.mixes.front().value;
-  const DType stored = value.is(Op::Cast) ? value[0].dtype() : value.dtype();
-  const MatrixRow* row = resolve_matrix(target.matrix, stored, stored, value.dtype());
-  const bool has_unit = row != nullptr && row->scope == MatrixScope::Group;
-  std::optional<Tiled> tiled = has_unit ? chain_on_unit(found, *row, target, planner) : std::nullopt;
+  const DType stored = storage_type(found.mixes.front().value);
   Decision decision{.site = "matrix",
                     .op = fmt::format("a chain of products on {}", name_of(stored)),
-                    .chose = tiled ? row->name : "fma",
                     .because = "it is the target's best instruction for this type"};
-  if (!tiled && row != nullptr && row->scope != MatrixScope::Thread) {
-    decision.instead_of = row->name;
-    decision.because =
-        has_unit ? "the copy engine cannot reach an operand" : "chains have no program for a subgroup's matrix unit";
+  const auto give_up = [&](const MatrixRow& row, std::string_view reason) {
+    decision.instead_of = row.name;
+    decision.because = reason;
     decision.slow_path = true;
+  };
+  std::optional<Tiled> tiled;
+  const MatrixRow* best = resolve_matrix(target.matrix, stored, stored, widened(stored));
+  if (best != nullptr && best->scope == MatrixScope::Group) {
+    tiled = chain_on_unit(found, *best, target, planner);
+    if (!tiled) give_up(*best, "the copy engine cannot reach an operand");
   }
+  if (const std::optional<MatrixRow> row = tiled ? std::nullopt : row_for_held_weights(stored, target)) {
+    tiled = chain_on_subgroups(found, *row, target, planner);
+    if (!tiled) give_up(*row, "its operands differ in type, or no tile of them fits the target's limits");
+  } else if (best != nullptr && best->scope == MatrixScope::Subgroup) {
+    give_up(*best, "the instruction cannot take the weights from registers");
+  }
+  decision.chose = tiled ? tiled->plan.instruction : "fma";
   if (!tiled) tiled = chain_in_lanes(found, target, planner);
   tiled->decisions.insert(tiled->decisions.begin(), decision);
   return *tiled;

@@ -53,6 +53,9 @@ Tiled chain(const Node& kernel, const Target& target, const Planner& planner);
 /// The programs of the family. The first gives nothing if the copy engine cannot reach an operand.
 std::optional<Tiled> chain_on_unit(const Chain& chain, const MatrixRow& row, const Target& target,
                                    const Planner& planner);
+/// Gives nothing unless every operand is stored in the row's type, and a plan fits the target.
+std::optional<Tiled> chain_on_subgroups(const Chain& chain, const MatrixRow& row, const Target& target,
+                                        const Planner& planner);
 Tiled chain_in_lanes(const Chain& chain, const Target& target, const Planner& planner);
 
 }  // namespace pellucid::tile

@@ -3,8 +3,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
-#include "tile/chain.h"
-#include "tile/results.h"
+#include "tile/chain_weights.h"
 #include "tile/unit_walk.h"
 
 namespace pellucid::tile {
@@ -60,21 +59,16 @@ std::optional<Operands> find_operands(const Chain& chain, DType dtype, const Cop
     if (!a || !b) return std::nullopt;
     found.dots.emplace_back(*a, *b);
   }
-  Nodes weights;
   for (const Chain::Mix& mix : chain.mixes) {
     const auto value = found.streamed.add(mix.value, chain.batch, chain.position, chain.width, dtype, engine);
     if (!value) return std::nullopt;
     found.mixes.push_back(*value);
-    weights.push_back(mix.weight);
   }
-  for (const Node& access : toposort(tuple(weights), [](const Node& node) { return !node.is(Op::Load); })) {
-    if (!access.is(Op::Load) || is_half(access.dtype())) continue;
-    if (!depends_on(access, chain.position)) {
-      found.of_rows.push_back(access);
-    } else if (!depends_on(access, chain.row) && size_of(access.dtype()) == 4) {
-      const auto view = find_view(access, chain.batch, range(kSpareRanges, index(1)), chain.position, engine);
-      if (view && !view->transposed) found.of_positions.emplace_back(access, Source{*view});
-    }
+  const SideLoads sides = side_loads(chain);
+  found.of_rows = sides.of_rows;
+  for (const Node& access : sides.of_positions) {
+    const auto view = find_view(access, chain.batch, range(kSpareRanges, index(1)), chain.position, engine);
+    if (view && !view->transposed) found.of_positions.emplace_back(access, Source{*view});
   }
   return found;
 }
@@ -156,12 +150,10 @@ class Emitter {
   void sweep() {
     builder_.emit(Op::Produce, {owned_ring_, builder_.capture([&] { copy_all(operands_.owned, first_row_); })});
     for (const Node& output : outputs_) builder_.fill(output, constant(row_.accumulator, 0));
-    of_rows_.clear();
-    for (const Node& access : operands_.of_rows) {
-      of_rows_.push_back(builder_.tabulate(access.dtype(), square_.reduced(1), [&](const Node& r, const Node&) {
-        return place(access, batch_ + Places{{chain_.row, first_row_ + r, Edge::Clamped}});
-      }));
-    }
+    known_ = hold_rows(builder_, chain_, operands_.of_rows, square_, batch_, first_row_);
+    for (std::size_t i = 0; i < dots_.size(); ++i) known_.emplace_back(chain_.dots[i].result, reader_of(dots_[i]));
+    for (const auto& [access, source] : operands_.of_positions)
+      known_.emplace_back(access, [line = source.tile](const Node& /*row*/, const Node& c) { return read(line, 0, c); });
     builder_.emit(Op::Consume, {owned_ring_});
     const auto [first, limit] = chain_.seen_by_any(batch_, first_row_, plan_.rows);
     const Node skipped = simplify(first / plan_.depth);
@@ -171,8 +163,7 @@ class Emitter {
 
     Results results;
     for (std::size_t i = 0; i < outputs_.size(); ++i)
-      results.emplace_back(chain_.mixes[i].result,
-                           [&, i](const Node& r, const Node& c) { return read(outputs_[i], r, c); });
+      results.emplace_back(chain_.mixes[i].result, reader_of(outputs_[i]));
     Epilogue(builder_, chain_.group, batch_, {chain_.row, first_row_}, {chain_.width, index(0)},
              layout_of(outputs_.front()), engine_)
         .write(results);
@@ -205,7 +196,7 @@ class Emitter {
       }
     });
     builder_.emit(Op::MmaWait, dots_, std::int64_t{0});
-    weigh(start);
+    weigh(builder_, chain_, weights_, known_, batch_, first_row_, start);
     in_turn([&] {
       for (std::size_t i = 0; i < outputs_.size(); ++i) {
         builder_.emit(Op::Mma,
@@ -217,28 +208,6 @@ class Emitter {
     busy.insert(busy.end(), weights_.begin(), weights_.end());
     builder_.emit(Op::MmaWait, busy, std::int64_t{0});
     builder_.emit(Op::Release, {ring_});
-  }
-
-  void weigh(const Node& start) {
-    builder_.map(square_, [&](const Node& r, const Node& c) {
-      NodeMap<Node> known;
-      for (std::size_t i = 0; i < dots_.size(); ++i) known.emplace(chain_.dots[i].result, read(dots_[i], r, c));
-      for (std::size_t i = 0; i < of_rows_.size(); ++i) known.emplace(operands_.of_rows[i], read(of_rows_[i], r, 0));
-      for (const auto& [access, source] : operands_.of_positions) known.emplace(access, read(source.tile, 0, c));
-      const Places at = batch_ + Places{{chain_.row, first_row_ + r}, {chain_.position, start + c}};
-      Nodes stores;
-      for (const Chain::Mix& mix : chain_.mixes)
-        stores.push_back(write(weights_[stores.size()], r, c, cast(place(mix.weight, at, known), row_.operand)));
-      return statement(Op::Group, stores);
-    });
-    const auto [first, limit] = chain_.seen_by_all(batch_, first_row_, plan_.rows);
-    builder_.when(lt(start, first) | lt(limit, start + plan_.depth), [&] {
-      for (const Node& weights : weights_) {
-        builder_.assign(weights, [&](const Node& r, const Node& c) {
-          return chain_.masked(read(weights, r, c), batch_, first_row_ + r, start + c);
-        });
-      }
-    });
   }
 
   const Chain& chain_;
@@ -254,7 +223,7 @@ class Emitter {
   Nodes dots_;
   Nodes weights_;
   Nodes outputs_;
-  Nodes of_rows_;
+  Results known_;
   Places batch_;
   Node first_row_;
 };

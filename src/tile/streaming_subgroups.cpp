@@ -27,8 +27,6 @@ struct Operands {
 /// Every plan that fits, best first. A subgroup with two rows of fragments loads each key half as often.
 Plans plans_for(const Attention& attention, const Operands& operands, const MatrixRow& row, const Target& target) {
   const bool copied = target.async_copies && operands.k.is_plain() && operands.v.is_plain();
-  const std::int64_t heads = typical(product(extents_of(attention.batch)));
-  const std::int64_t queries = typical(attention.query[0]);
   Plans plans;
   for (const auto& [subgroups, slots] : {std::pair(4, 2), {8, 1}, {4, 1}, {2, 1}}) {
     for (const int keys : {64, 32, 128, 16}) {
@@ -44,14 +42,10 @@ Plans plans_for(const Attention& attention, const Operands& operands, const Matr
       const int bytes = operands.q.bytes(plan.rows, operands.depth) +
                         plan.stages * (operands.k.bytes(keys, operands.depth) + operands.v.bytes(operands.width, keys));
       const int sums = plan.rows * (keys + operands.width) / plan.threads();
-      if (bytes <= target.local_bytes && sums + kOtherRegisters <= target.registers) plans.push_back(plan);
+      if (bytes + kAlignmentBytes <= target.local_bytes && sums + kOtherRegisters <= target.registers) plans.push_back(plan);
     }
   }
-  // Tall tiles come last if they would be half empty, or leave processors without work.
-  return ranked(plans, [&](const Plan& plan) {
-    const bool too_tall = 2 * queries <= plan.rows || heads * divide_up(queries, plan.rows) < target.processors;
-    return (too_tall && plan.rows > 4 * row.m ? 2 : 0) + (plan.depth < 32 ? 1 : 0);
-  });
+  return ranked_for_subgroups(plans, attention.batch, attention.query, row, target);
 }
 
 /// A block owns some queries, and each of its subgroups whole rows of their scores, so softmax needs no shared memory
@@ -108,12 +102,7 @@ Node emit(const Attention& attention, const Operands& operands, const Plan& plan
 }  // namespace
 
 std::optional<MatrixRow> subgroup_streaming_row(const AttentionShape& shape, const Target& target) {
-  const std::optional<MatrixArm> arm =
-      matrix_arm(target, {shape.dtype, shape.dtype, widened(shape.dtype)}, {}, Emission::Statement);
-  if (!arm || shape.queries.max() <= 1) return std::nullopt;
-  const OperandFacts weights =
-      operand_facts(target, arm->row, MatrixOperand::A, {OperandPlace::Memory::Registers}, arm->row.m);
-  return weights.route == OperandFacts::Route::InPlace ? std::optional(arm->row) : std::nullopt;
+  return shape.queries.max() > 1 ? row_for_held_weights(shape.dtype, target) : std::nullopt;
 }
 
 std::optional<Tiled> stream_on_subgroups(const Attention& attention, const MatrixRow& row, const Target& target,

@@ -110,6 +110,64 @@ TEST_P(Emulated, FortyTensorsMeetInOneResult) {
   EXPECT_EQ(total.item<float>(), 780);
 }
 
+TEST_P(Emulated, ADeepProductAndTheKernelsOfTraining) {
+  const auto loss = [](const Tensors& x) {
+    const Tensor mixed = nn::attention(x[0], x[1], x[1], {.causal = true});
+    return Tensors{sum(nn::gelu(nn::layer_norm(mixed)) * x[0])};
+  };
+  const Tensors inputs{draw({1, 2, 19, 8}), draw({1, 2, 19, 8})};
+  const Tensor a = draw({12, 1024}, Float16);
+  const Tensor b = draw({1024, 10}, Float16);
+  const VerifyReport report = verify([&] {
+    differentiate(loss, inputs);
+    eval(matmul(a, b));
+  });
+  EXPECT_TRUE(report.ok()) << to_text(report);
+  EXPECT_GE(report.kernels.size(), 4);
+}
+
+TEST_P(Emulated, ACustomKernelUsesAtomicsSubgroupsAndMatrices) {
+  using custom::Combine;
+  const auto body = [](const custom::Builder& k) {
+    const custom::Array words = k.shared({3}, Int32);
+    k.when(k.thread() < 3, [&] { words.store({k.thread()}, 0); });
+    k.barrier();
+    const custom::Value total = k.subgroup_scan(Combine::Add, k.thread());
+    k.when(k.lane() == k.subgroup_size() - 1, [&] { words.atomic(Combine::Add, {0}, total); });
+    words.atomic(Combine::Max, {1}, k.thread());
+    k.when(words.compare_exchange({2}, 0, 7) == 0, [&] { k.output(0).atomic(Combine::Add, {3}, 0.5); });
+    k.barrier();
+    k.when(k.thread() < 3, [&] { k.output(0).atomic(Combine::Add, {k.thread()}, words(k.thread()).astype(Float32)); });
+
+    const custom::MatrixProduct product{16, 8, 16, Float16, Float32};
+    const custom::Matrix a = k.matrix_a(product);
+    const custom::Matrix b = k.matrix_b(product);
+    const custom::Matrix sums = k.accumulator(product);
+    k.when(k.subgroup() == 0, [&] {
+      a.load(k.input(0), {k.block() * 16, 0});
+      b.load(k.input(1), {0, 0}, true);
+      sums.add_product(a, b);
+      sums.store(k.output(1), {k.block() * 16, 0});
+    });
+  };
+  const Tensor a = astype(draw({32, 16}, Int8, 9), Float16);
+  const Tensor b = astype(draw({8, 16}, Int8, 9), Float16);
+  const Tensors results =
+      kernel("everything", body)({a, b}, {.out = {zeros({4}), zeros({32, 8})}, .blocks = {2}, .threads = {64}});
+  EXPECT_EQ(results[0].to_vector<float>(), (std::vector<float>{2 * 63 * 32, 2 * 63, 2 * 7, 1}));
+  EXPECT_EQ(results[1].to_vector<float>(), matmul(a.to("interp"), b.to("interp").T()).to_vector<float>());
+}
+
+TEST_P(Emulated, AProductRoundsOnceForEachTerm) {
+  // The second term is 1 + 2^-11 + 2^-24, whose last bit only a fused multiply-add keeps. Metal's order is its own.
+  if (on_metal()) GTEST_SKIP() << "simdgroup_matrix promises no order";
+  constexpr float kX = 1 + 0x1p-12F;
+  const Tensor a = broadcast_to(asarray({-1.0F, kX}, {1, 2}, {.device = on_}), {12, 2});
+  const Tensor b = broadcast_to(asarray({1.0F, kX}, {2, 1}, {.device = on_}), {2, 16});
+  eval(Tensors{a, b});
+  EXPECT_EQ(matmul(a, b).to_vector<float>(), std::vector<float>(12 * 16, 0x1p-11F + 0x1p-24F));
+}
+
 TEST_P(Emulated, ASmallGpt2GivesTheInterpretersLogitsAndTokens) {
   constexpr int kWidth = 32;
   std::map<std::string, Tensor> weights{{"wte.weight", draw({50, kWidth})}, {"wpe.weight", draw({32, kWidth})}};

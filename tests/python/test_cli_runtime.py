@@ -75,15 +75,28 @@ def test_explain_refuses_wrong_usage_and_wrong_files(model: Path) -> None:
     assert "not a saved explanation" in result.stderr
 
 
-@pytest.mark.parametrize(("target", "suffix"), [("sm_90a", ".cu"), ("generic", ".c")])
+TARGETS = {
+    "x86-avx512": (".c", b"f32x16"),
+    "x86-avx2": (".c", b"f32x8"),
+    "arm-neon": (".c", b"f32x4"),
+    "sm_90a": (".cu", b"wgmma.mma_async"),
+    "sm_80": (".cu", b"mma.sync"),
+    "vulkan": (".spv", b"\x03\x02\x23\x07"),
+    "metal": (".metal", b"simdgroup_multiply_accumulate"),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_compile_needs_no_device_or_compiler(
-    model: Path, tmp_path: Path, target: str, suffix: str, monkeypatch: pytest.MonkeyPatch
+    model: Path, tmp_path: Path, target: str, monkeypatch: pytest.MonkeyPatch
 ) -> None:
+    suffix, sign = TARGETS[target]
     monkeypatch.setenv("PELLUCID_CC", "no-such-cc")
     output_of("compile", model, "--target", target, "--dtype", "bfloat16", "--output", tmp_path)
     calls = json.loads((tmp_path / "launches.json").read_text())["calls"]
     assert {call["workload"] for call in calls} == {"prefill", "decode"}
     sources = sorted(tmp_path.glob("*" + suffix))
     assert {launch["kernel"] for call in calls for launch in call["launches"]} == {path.stem for path in sources}
-    if suffix == ".c":
+    assert any(sign in path.read_bytes() for path in sources)
+    if target == "arm-neon":
         subprocess.run(["cc", "-fsyntax-only", *sources], check=True)

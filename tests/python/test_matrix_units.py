@@ -4,7 +4,8 @@ import numpy as np
 import pellucid as pel
 import pytest
 import torch
-from test_families import assert_close, check, draw, reference_attention, upload
+import torch.nn.functional as F
+from test_families import assert_close, check, draw, our_gradients, reference_attention, their_gradients, upload
 
 
 @pytest.fixture(params=["interp:sm_80", "interp:metal", "cuda"])
@@ -31,6 +32,20 @@ def instructions_of(function, *arguments):
         return result, {decision.chose for decision in pel.decisions() if decision.site == "matrix"}
     finally:
         pel.stop_recording_decisions()
+
+
+def decided(site, function):
+    """What was chosen at that site while the function's results were computed."""
+    pel.record_decisions()
+    try:
+        pel.eval(function())
+        return [decision.chose for decision in pel.decisions() if decision.site == site]
+    finally:
+        pel.stop_recording_decisions()
+
+
+def on_a_unit(chosen):
+    return bool(chosen) and set(chosen) <= {"mma.sync", "wgmma", "simdgroup_matrix"}
 
 
 def every_layout(a, at, b, bt):
@@ -100,3 +115,67 @@ def test_attention_with_a_mask_that_hides_a_whole_row(nvidia):
     keep[3] = False
     ours = pel.nn.attention(upload(q, nvidia), upload(k, nvidia).mT, upload(v, nvidia).mT, upload(keep, nvidia))
     assert_close(ours, reference_attention(q.double(), k.double().mT, v.double().mT, keep), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "queries", "keys", "depth", "width", "causal"),
+    [("bfloat16", 1, 80, 136, 32, 32, True), ("float16", 2, 30, 45, 21, 40, False)],
+)
+def test_attention_gradients(nvidia, dtype, heads, queries, keys, depth, width, causal):
+    inputs = draw(dtype, (1, heads, queries, depth), (1, 1, keys, depth), (1, 1, keys, width), (1, heads, queries, width))
+
+    def ours():
+        gradients = our_gradients(lambda *x: pel.nn.attention(*x, causal=causal), *(upload(x, nvidia) for x in inputs))
+        assert_close(gradients, their_gradients(lambda *x: reference_attention(*x, causal=causal), *inputs), dtype)
+        return gradients
+
+    assert on_a_unit(decided("matrix", ours))
+
+
+def test_attention_and_its_gradients_at_any_length_under_a_bias(nvidia):
+    def ours(q, k, seed, bias):
+        return our_gradients(lambda q, k: pel.nn.attention(q, k.mT, k.mT, bias, causal=True), q, k, seed)
+
+    length = pel.Dim("length", min=1, max=200)
+    jitted = pel.jit(ours, dynamic={0: {2: length}, 1: {3: length}, 2: {2: length}, 3: {0: length, 1: length}})
+    for n in (3, 70):
+        q, k, seed, bias = draw("bfloat16", (1, 1, n, 16), (1, 1, 16, n), (1, 1, n, 16), (n, n))
+
+        def theirs(q, k, bias=bias):
+            return reference_attention(q, k.mT, k.mT, bias.double(), causal=True)
+
+        result = jitted(*(upload(x, nvidia) for x in (q, k, seed, bias)))
+        assert_close(result, their_gradients(theirs, q, k, seed), "bfloat16")
+
+
+def test_a_deep_product_is_split_and_keeps_its_epilogue(unit):
+    x, w, bias = draw("float16", (18, 1024), (20, 1024), (20,))
+
+    def ours():
+        result = pel.nn.relu(pel.nn.linear(*(upload(each, unit) for each in (x, w, bias))))
+        assert_close(result, F.linear(x.double(), w.double(), bias.double()).relu(), "float16")
+        return result
+
+    assert decided("split", ours) or pel.device(unit).name == "CUDA"
+
+
+def test_two_results_leave_one_product(unit):
+    def ours(x, w, rest):
+        hidden = pel.nn.linear(x, w)
+        return hidden, pel.nn.gelu(hidden) + rest
+
+    def theirs(x, w, rest):
+        return F.linear(x, w), F.gelu(F.linear(x, w)) + rest
+
+    check(unit, "bfloat16", ours, theirs, (2, 19, 40), (24, 40), (2, 19, 24))
+
+
+def test_a_padded_convolution(unit):
+    x, w = draw("float16", (1, 8, 7, 7), (16, 8, 3, 3))
+
+    def ours():
+        result = pel.nn.conv2d(upload(x, unit), upload(w, unit), padding=1)
+        assert_close(result, F.conv2d(x.double(), w.double(), padding=1), "float16")
+        return result
+
+    assert on_a_unit(decided("matrix", ours))

@@ -33,6 +33,8 @@ std::vector<InstructionSet> instruction_sets() {
         {"x86-avx512", {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mbmi2"}});
   }
   if (avx2) sets.push_back({"x86-avx2", {"-mavx2", "-mfma", "-mf16c", "-mbmi2"}});
+#elif defined(__aarch64__)
+  sets.push_back({"arm-neon", {}});
 #endif
   sets.push_back({"generic", {}});
   return sets;

@@ -1,0 +1,131 @@
+// What the targets with a matrix unit of subgroup scope are given, at sizes that are too large to interpret.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "backends/cuda/nvrtc.h"
+#include "grad/backward.h"
+#include "ops/calls.h"
+#include "ops/contraction.h"
+#include "ops/movement.h"
+#include "ops/neural.h"
+#include "pellucid/base/error.h"
+#include "pellucid/compile/compile.h"
+#include "pellucid/ir/build.h"
+
+namespace pellucid {
+namespace {
+
+using namespace ir;
+using enum DType;
+
+Node input(int slot, DType dtype, const std::vector<Operand>& extents) {
+  Nodes shape;
+  for (const Operand& extent : extents) shape.push_back(extent.beside(0));
+  return param(slot, dtype, shape);
+}
+
+Node square_product(DType dtype, DType result) {
+  return ops::matmul(cast(input(0, dtype, {4096, 4096}), result), cast(input(1, dtype, {4096, 4096}), result));
+}
+
+/// Causal attention, and the gradients of its three operands.
+Nodes attention_both_ways(const Operand& length, int size) {
+  const ops::Differentiating differentiating;
+  Nodes operands;
+  for (int slot = 0; slot < 3; ++slot)
+    operands.push_back(gradient::variable(input(slot, BFloat16, {4, 32, length, size})));
+  const Node output = ops::attention(operands[0], operands[1], operands[2], {}, true, {});
+  const Node terms = cast(output, Float32) * cast(input(3, BFloat16, {4, 32, length, size}), Float32);
+  const Node total(Op::Reduce, Float32, {terms, tuple(Nodes(4, index(1)))}, ReduceInfo{Op::Add, {0, 1, 2, 3}});
+  Nodes results = gradient::gradients(Node(Op::Reshape, Float32, {total, tuple({})}), operands, {});
+  results.push_back(output);
+  return results;
+}
+
+struct Case {
+  std::string name;
+  std::function<Nodes()> graph;
+  int kernels = 1;  ///< That multiply matrices.
+  Numerics policy;
+};
+
+void PrintTo(const Case& each, std::ostream* out) { *out << each.name; }  // NOLINT(readability-identifier-naming)
+
+std::vector<Case> cases() {
+  return {{"BFloat16", [] { return Nodes{square_product(BFloat16, BFloat16)}; }, 1, {}},
+          {"Int8", [] { return Nodes{square_product(Int8, Int32)}; }, 1, {}},
+          {"Tf32", [] { return Nodes{square_product(Float32, Float32)}; }, 1, {.tf32 = true}},
+          {"Attention64", [] { return attention_both_ways(4096, 64); }, 3, {}},
+          {"Attention128", [] { return attention_both_ways(4096, 128); }, 3, {}}};
+}
+
+class Sm80 : public ::testing::TestWithParam<Case> {};
+
+INSTANTIATE_TEST_SUITE_P(, Sm80, ::testing::ValuesIn(cases()), [](const auto& info) { return info.param.name; });
+
+TEST_P(Sm80, ProductsAreFedInTheBackgroundAndSpillNothing) {
+  const Target target = target_named("sm_80");
+  std::vector<CompiledKernel> kernels = compile(tuple(GetParam().graph()), target, {GetParam().policy}).kernels;
+  const auto has = [](const CompiledKernel& kernel, const char* word) {
+    return kernel.source.find(word) != std::string::npos;
+  };
+  std::erase_if(kernels, [&](const CompiledKernel& kernel) { return !has(kernel, "mma.sync"); });
+  ASSERT_EQ(std::ssize(kernels), GetParam().kernels);
+  for (const CompiledKernel& kernel : kernels) {
+    EXPECT_TRUE(has(kernel, "ldmatrix") && has(kernel, "cp.async.cg")) << kernel.plan;
+    EXPECT_LE(kernel.program.local_bytes, target.local_bytes);
+  }
+
+  std::optional<cuda::Nvrtc> nvrtc;
+  try {
+    nvrtc = cuda::Nvrtc::open();
+  } catch (const DeviceError& error) {
+    GTEST_SKIP() << error.what();
+  }
+  for (const CompiledKernel& kernel : kernels) {
+    const KernelStats stats = cuda::stats_in_report(nvrtc->compile(kernel.source, "sm_80").report, kernel.program.name);
+    EXPECT_EQ(stats.spill_bytes, 0) << kernel.plan;
+    EXPECT_EQ(stats.stack_bytes, 0) << kernel.plan;
+  }
+}
+
+TEST(Subgroups, EveryShareOfADeepProductRunsOnTheUnit) {
+  for (const char* name : {"sm_80", "metal", "vulkan"}) {
+    const Node product = ops::matmul(input(0, Float16, {64, 16384}), input(1, Float16, {16384, 96}));
+    const Compiled compiled = compile(tuple({product}), target_named(name));
+    ASSERT_EQ(compiled.launches.size(), 2) << name;
+    const Program& shares = compiled.kernels[compiled.launches[0].kernel].program;
+    EXPECT_GT(std::ranges::count(shares.instructions, Op::FragmentMma, &Node::op), 0) << name;
+    EXPECT_GE(shares.blocks.number(), target_named(name).processors / 2) << name;
+  }
+}
+
+TEST(Metal, NeitherFusingNorMergingPassesItsLimits) {
+  const Target metal = target_named("metal");
+  int slot = 0;
+  const auto next = [&] { return input(slot++, Float32, {64, 64}); };
+  const Node shared = next();
+  Nodes outputs;
+  Nodes parts;
+  Node epilogue = ops::matmul(next(), next());
+  for (int i = 0; i < 48; ++i) {
+    // Results that have nothing in common, results that share an operand, and one result of many operands.
+    outputs.insert(outputs.end(), {next() * next(), shared + next()});
+    epilogue = epilogue * next();
+    parts.push_back(next() * next() - next());
+  }
+  parts.insert(parts.begin(), tuple({index(48 * 64), index(64)}));
+  outputs.insert(outputs.end(), {epilogue, Node(Op::Concat, Float32, parts, std::int64_t{0})});
+  const Compiled compiled = compile(tuple(outputs), metal);
+  EXPECT_LT(compiled.launches.size(), 48);
+  for (const CompiledKernel& kernel : compiled.kernels) {
+    EXPECT_LE(kernel.program.buffers.size(), 30) << kernel.program.name;
+    EXPECT_LE(kernel.program.local_bytes, 32768) << kernel.program.name;
+    EXPECT_LE(kernel.program.threads, 1024) << kernel.program.name;
+  }
+}
+
+}  // namespace
+}  // namespace pellucid
