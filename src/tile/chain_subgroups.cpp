@@ -103,7 +103,8 @@ Plans plans_for(const Chain& chain, const Operands& operands, const MatrixRow& r
                       .column_threads = row.threads,
                       .row_slots = slots,
                       .stages = copied ? 2 : 1};
-      const std::int64_t step = operands.streamed.bytes(positions) + 4 * std::ssize(operands.sides.of_positions) * positions;
+      const std::int64_t step =
+          operands.streamed.bytes(positions) + 4 * std::ssize(operands.sides.of_positions) * positions;
       const std::int64_t sums =
           plan.rows * (std::ssize(chain.dots) * positions + std::ssize(chain.mixes) * plan.columns) / plan.threads();
       if (operands.owned.bytes(plan.rows) + plan.stages * step + kAlignmentBytes <= target.local_bytes &&

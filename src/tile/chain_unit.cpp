@@ -153,7 +153,8 @@ class Emitter {
     known_ = hold_rows(builder_, chain_, operands_.of_rows, square_, batch_, first_row_);
     for (std::size_t i = 0; i < dots_.size(); ++i) known_.emplace_back(chain_.dots[i].result, reader_of(dots_[i]));
     for (const auto& [access, source] : operands_.of_positions)
-      known_.emplace_back(access, [line = source.tile](const Node& /*row*/, const Node& c) { return read(line, 0, c); });
+      known_.emplace_back(access,
+                          [line = source.tile](const Node& /*row*/, const Node& c) { return read(line, 0, c); });
     builder_.emit(Op::Consume, {owned_ring_});
     const auto [first, limit] = chain_.seen_by_any(batch_, first_row_, plan_.rows);
     const Node skipped = simplify(first / plan_.depth);

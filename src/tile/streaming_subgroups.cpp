@@ -42,7 +42,8 @@ Plans plans_for(const Attention& attention, const Operands& operands, const Matr
       const int bytes = operands.q.bytes(plan.rows, operands.depth) +
                         plan.stages * (operands.k.bytes(keys, operands.depth) + operands.v.bytes(operands.width, keys));
       const int sums = plan.rows * (keys + operands.width) / plan.threads();
-      if (bytes + kAlignmentBytes <= target.local_bytes && sums + kOtherRegisters <= target.registers) plans.push_back(plan);
+      if (bytes + kAlignmentBytes <= target.local_bytes && sums + kOtherRegisters <= target.registers)
+        plans.push_back(plan);
     }
   }
   return ranked_for_subgroups(plans, attention.batch, attention.query, row, target);

@@ -122,7 +122,9 @@ def test_attention_with_a_mask_that_hides_a_whole_row(nvidia):
     [("bfloat16", 1, 80, 136, 32, 32, True), ("float16", 2, 30, 45, 21, 40, False)],
 )
 def test_attention_gradients(nvidia, dtype, heads, queries, keys, depth, width, causal):
-    inputs = draw(dtype, (1, heads, queries, depth), (1, 1, keys, depth), (1, 1, keys, width), (1, heads, queries, width))
+    inputs = draw(
+        dtype, (1, heads, queries, depth), (1, 1, keys, depth), (1, 1, keys, width), (1, heads, queries, width)
+    )
 
     def ours():
         gradients = our_gradients(lambda *x: pel.nn.attention(*x, causal=causal), *(upload(x, nvidia) for x in inputs))
