@@ -102,9 +102,11 @@ CASES = {
         Case("transpose", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
 }
+_FLOAT32_MATMUL = dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32)
+CASES["cuda"].append(_FLOAT32_MATMUL)
 CASES["vulkan"] = [
     dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f16", dtype=torch.float16),
-    dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32),
+    _FLOAT32_MATMUL,
     *(case for case in CASES["cuda"] if case.name in ("softmax", "add_rms_norm")),
 ]
 

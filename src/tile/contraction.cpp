@@ -139,7 +139,7 @@ std::optional<Tiled> contract(Contraction product, const Target& target, const P
     }
     if (row == nullptr) return std::nullopt;
     tiled = target.max_threads == 1 ? contract_blocked(product, *row, target, planner)
-                                    : contract_resident(product, *row, target, planner);
+                                    : contract_on_threads(product, *row, target, planner);
   }
   decision.chose = tiled->plan.instruction;
   tiled->decisions.insert(tiled->decisions.begin(), decision);

@@ -56,8 +56,12 @@ struct TileGrid {
 std::optional<Tiled> contract_on_subgroups(const Contraction& product, const MatrixRow& row, const Target& target,
                                            const Planner& planner);
 
-/// The programs for other rows. The second is for blocks of one thread.
+/// The program for a row of group scope.
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
+
+/// The programs for a row of thread scope. The second is for blocks of one thread.
+Tiled contract_on_threads(const Contraction& product, const MatrixRow& row, const Target& target,
+                          const Planner& planner);
 Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner);
 
 /// The product on a row of thread scope: adds a(row, k) * b(k, column) to a register tile for each k below `depth`.

@@ -16,39 +16,7 @@ using namespace ir;
 /// What a thread of a matrix group has for sums and loaded values, beside its addresses.
 constexpr int kTileRegisters = 192;
 
-Plan plan_for_threads(const ProductSize& size, const MatrixRow& row, const Target& target) {
-  Plan plan{.form = Form::Resident,
-            .instruction = row.name,
-            .depth = 16,
-            .vector = row.n,
-            .row_threads = std::min(16, target.max_threads / 16),
-            .column_threads = 16,
-            .band = 8};
-  const auto resize = [&](int row_slots, int column_slots) {
-    plan.row_slots = row_slots;
-    plan.column_slots = column_slots;
-    plan.rows = row_slots * plan.vector * plan.row_threads;
-    plan.columns = column_slots * plan.vector * plan.column_threads;
-  };
-  resize(row.max_n / row.n, row.max_n / row.n);
-  if (size.tiles(plan) < target.processors || size.m <= plan.rows / 2) resize(1, plan.column_slots);
-  if (size.tiles(plan) < target.processors || size.n <= plan.columns / 2) resize(plan.row_slots, 1);
-  return plan;
-}
-
-Plans alternatives(const Plan& usual, const ProductSize& size, const MatrixRow& row, const Target& target) {
-  if (row.scope != MatrixScope::Group) {
-    return vary(usual,
-                {{&Plan::row_slots, {1, 2}},
-                 {&Plan::column_slots, {1, 2}},
-                 {&Plan::depth, {16, 32}},
-                 {&Plan::band, {4, 8, 16}}},
-                [](Plan& plan) {
-                  plan.rows = plan.row_slots * plan.vector * plan.row_threads;
-                  plan.columns = plan.column_slots * plan.vector * plan.column_threads;
-                  return true;
-                });
-  }
+Plans alternatives(const ProductSize& size, const MatrixRow& row, const Target& target) {
   Plans plans = plans_for_groups(size, row, target);
   for (const Plan& base : Plans(plans)) {
     const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}}, [](Plan&) { return true; });
@@ -59,10 +27,7 @@ Plans alternatives(const Plan& usual, const ProductSize& size, const MatrixRow& 
 
 /// One side of the product, and where a step of it is staged.
 struct Side {
-  Node value;
-  Node range;
-  int extent = 0;
-  std::optional<StridedView> view;
+  StridedView view;
   Node tile;
 };
 
@@ -74,29 +39,24 @@ class Emitter {
         plan_(plan),
         row_(row),
         target_(target),
-        on_unit_(row.scope == MatrixScope::Group),
         tile_rows_(simplify(ceil_div(product_.m[0], plan.rows * plan.cluster))),
         tile_columns_(simplify(ceil_div(product_.n[0], plan.columns))),
         units_(simplify(ir::product(extents_of(product_.batch)) * tile_rows_ * tile_columns_)),
-        clusters_(on_unit_ ? simplify(minimum(units_, std::max(target.processors / plan.cluster, 1))) : units_),
+        clusters_(simplify(minimum(units_, std::max(target.processors / plan.cluster, 1)))),
         builder_({clusters_, index(plan.cluster)}),
         ring_(builder_.ring(plan.stages)),
         a_(make_side(product_.a, product_.m, plan.rows)),
         b_(make_side(product_.b, product_.n, plan.columns)) {}
 
   Node build() {
-    const Node accumulator = builder_.registers(row_.accumulator, accumulator_places());
-    // Blocks that feed a matrix unit persist, so that one tile's loads run under the epilogue of the tile before.
+    const Node accumulator =
+        builder_.registers(row_.accumulator, accumulator_layout(row_, plan_.row_threads, plan_.columns));
+    // Blocks persist, so that one tile's loads run under the epilogue of the tile before.
     builder_.share_out(units_, [&](const Node& unit) {
       locate(unit);
       Epilogue epilogue(builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
-                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator),
-                        on_unit_ ? target_.copy_engine : CopyEngine{});
-      if (on_unit_) {
-        epilogue.load_early(kTileRegisters - layout_of(accumulator).slot_count());
-      } else {
-        builder_.fill(accumulator, constant(row_.accumulator, 0));
-      }
+                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), target_.copy_engine);
+      epilogue.load_early(kTileRegisters - layout_of(accumulator).slot_count());
       builder_.loop(maximum(ceil_div(place(shares_.length, batch_), plan_.depth), 1), [&](const Node& step) {
         const Node k_start = place(shares_.first, batch_) + step * plan_.depth;
         const Node fill = builder_.capture([&] {
@@ -107,10 +67,8 @@ class Emitter {
         builder_.emit(Op::Consume, {ring_});
         multiply(accumulator, step);
       });
-      if (on_unit_) {
-        builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
-        builder_.emit(Op::Release, {ring_});
-      }
+      builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
+      builder_.emit(Op::Release, {ring_});
       epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(accumulator, r, c); }}});
     });
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
@@ -121,28 +79,10 @@ class Emitter {
     return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
   }
 
-  [[nodiscard]] Layout accumulator_places() const {
-    if (on_unit_) return accumulator_layout(row_, plan_.row_threads, plan_.columns);
-    const int v = plan_.vector;
-    return {.slots = {{1, v, 1},
-                      {1, plan_.column_slots, v * plan_.column_threads},
-                      {0, v, 1},
-                      {0, plan_.row_slots, v * plan_.row_threads}},
-            .threads = {{1, plan_.column_threads, v}, {0, plan_.row_threads, v}}};
-  }
-
   Side make_side(const Node& value, const Node& range, int extent) {
-    Side side{value, range, extent};
-    if (!on_unit_) {
-      side.tile =
-          builder_.shared(row_.operand, plan_.depth, extent, row_major(plan_.depth, extent + plan_.vector), ring_);
-      return side;
-    }
-    side.view = find_view(value, product_.batch, range, product_.k, target_.copy_engine);
-    const auto [rows, columns] =
-        side.view->transposed ? std::pair(plan_.depth, extent) : std::pair(extent, plan_.depth);
-    side.tile = swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_);
-    return side;
+    const StridedView view = find_view(value, product_.batch, range, product_.k, target_.copy_engine).value();
+    const auto [rows, columns] = view.transposed ? std::pair(plan_.depth, extent) : std::pair(extent, plan_.depth);
+    return {view, swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_)};
   }
 
   /// Finds a unit's place: each matrix is walked in bands of tile rows, and each band column by column.
@@ -163,34 +103,13 @@ class Emitter {
   }
 
   void stage(const Side& side, const Node& start, const Node& k_start, int sharers) {
-    if (side.view) {
-      builder_.emit(Op::CopyIn, {side.tile, side.view->view, side.view->origin(batch_, start, k_start)},
-                    std::int64_t{sharers});
-      return;
-    }
-    const int v = plan_.vector;
-    const int axis = contiguous_bytes(side.value, product_.k) > contiguous_bytes(side.value, side.range) ? 0 : 1;
-    const int along = (axis == 0 ? plan_.depth : side.extent) / v;
-    const int across = plan_.threads() / along;
-    const Layout layout{.slots = {{axis, v, 1}, {1 - axis, (axis == 0 ? side.extent : plan_.depth) / across, across}},
-                        .threads = {{axis, along, v}, {1 - axis, across, 1}}};
-    builder_.map(layout, [&](const Node& k, const Node& i) {
-      const Place along_k = corner(product_.k, k_start, plan_.depth).moved(k);
-      const Node value = place(side.value, batch_ + Places{corner(side.range, start, side.extent).moved(i), along_k});
-      return write(side.tile, k, i, where(along_k.valid(), value, constant(value.dtype(), 0)));
-    });
+    builder_.emit(Op::CopyIn, {side.tile, side.view.view, side.view.origin(batch_, start, k_start)},
+                  std::int64_t{sharers});
   }
 
   void multiply(const Node& accumulator, const Node& step) {
-    if (!a_.view || !b_.view) {
-      multiply_in_registers(
-          builder_, accumulator, plan_.depth, [&](const Node& r, const Node& k) { return read(a_.tile, k, r); },
-          [&](const Node& k, const Node& c) { return read(b_.tile, k, c); });
-      builder_.emit(Op::Release, {ring_});
-      return;
-    }
     builder_.emit(Op::Mma, {accumulator, a_.tile, b_.tile, lt(0, step)},
-                  MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view->transposed, b_.view->transposed});
+                  MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view.transposed, b_.view.transposed});
     // One product stays in flight, so it is the stage before that has been read.
     builder_.emit(Op::MmaWait, {}, std::int64_t{1});
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
@@ -201,7 +120,6 @@ class Emitter {
   const Plan& plan_;
   const MatrixRow& row_;
   const Target& target_;
-  bool on_unit_;
   Node tile_rows_;  ///< Of a cluster's tiles, which lie one above the other and share their columns of `b`.
   Node tile_columns_;
   Node units_;
@@ -220,10 +138,9 @@ class Emitter {
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target,
                         const Planner& planner) {
   const ProductSize size = typical_size(product);
-  const Plan usual = row.scope == MatrixScope::Group ? plans_for_groups(size, row, target).front()
-                                                     : plan_for_threads(size, row, target);
-  const Plan plan = planner.choose(usual, [&] { return alternatives(usual, size, row, target); });
-  const Shares shares = row.scope == MatrixScope::Group ? shares_of(product) : Shares{product, index(0), product.k[0]};
+  const Plan plan =
+      planner.choose(plans_for_groups(size, row, target).front(), [&] { return alternatives(size, row, target); });
+  const Shares shares = shares_of(product);
   return {.grid = Emitter(shares, plan, row, target).build(), .plan = plan};
 }
 

@@ -35,6 +35,8 @@ class StagedOperand {
   [[nodiscard]] bool transposed() const { return transposed_; }
   /// Whether it is read as it is stored, in pieces of four bytes or more.
   [[nodiscard]] bool is_plain() const { return plain_ && vector_ * size_of(dtype_) >= 4; }
+  /// How many neighbouring elements one load can take.
+  [[nodiscard]] int vector() const { return vector_; }
 
   /// The bytes of one tile.
   [[nodiscard]] int bytes(int extent, int depth) const;

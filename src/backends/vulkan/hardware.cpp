@@ -18,6 +18,9 @@ constexpr const char* kStatistics = "VK_KHR_pipeline_executable_properties";
 constexpr const char* kMatrices = "VK_KHR_cooperative_matrix";
 constexpr const char* kBFloat16 = "VK_KHR_shader_bfloat16";
 
+constexpr std::uint32_t kNvidia = 0x10de;
+constexpr std::uint32_t kAmd = 0x1002;
+
 /// The structures through which features are both asked for and enabled.
 struct FeatureChain {
   explicit FeatureChain(const Extensions& extensions) {
@@ -204,7 +207,9 @@ class Inspector {
     Target& target = hardware_.target;
     const Target typical = typical_vulkan_target();
     target.name = typical.name;
-    target.registers = typical.registers;
+    // Vulkan does not tell. Other vendors' threads have fewer.
+    if (hardware_.properties.vendorID == kNvidia || hardware_.properties.vendorID == kAmd)
+      target.registers = typical.registers;
     target.l1_bytes = typical.l1_bytes;
     target.l2_bytes = typical.l2_bytes;
     target.local_bytes = limits.maxComputeSharedMemorySize;
