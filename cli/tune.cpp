@@ -54,6 +54,7 @@ JsonObject as_json(const std::string& workload, const TuneReport& report) {
 }
 
 int tune_model(const Arguments& arguments) {
+  if (!arguments.save.empty()) check_plans_path(arguments.save);
   const std::vector<Workload> workloads = workloads_of(arguments.model);
   std::signal(SIGINT, interrupt);
   std::signal(SIGTERM, interrupt);

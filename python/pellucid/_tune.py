@@ -41,14 +41,15 @@ def tune(
     jitted: Any = function if hasattr(function, "_bind") else _jit.jit(function)
     show = progress if callable(progress) else _printer() if progress else lambda _: None
     graph = jitted._bind(*args, **kwargs)
+    if save is None:
+        return _core._tune(graph, budget, show)
+    _core._check_plans_path(os.fspath(save))
     try:
         report = _core._tune(graph, budget, show)
     except KeyboardInterrupt:
-        if save is not None:
-            save_plans(save)
-        raise
-    if save is not None:
         save_plans(save)
+        raise
+    save_plans(save)
     return report
 
 

@@ -50,6 +50,7 @@ void bind_tune(nb::module_& core) {
     return report;
   });
   core.def("_pin_plans", &pin_plans);
+  core.def("_check_plans_path", &check_plans_path);
   core.def("_save_plans", &save_plans);
   core.def("clear_plans", &clear_plans, "Goes back to the default plans.");
 }

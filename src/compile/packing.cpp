@@ -6,14 +6,16 @@
 #include "pellucid/ir/graph.h"
 
 namespace pellucid {
-namespace {
 
-using ir::Node;
-
+/// Outside the unnamed namespace, where a function that is never defined draws a warning.
 struct AnyField {
   template <class T>
   operator T() const;
 };
+
+namespace {
+
+using ir::Node;
 
 template <class T, class... Fields>
 constexpr std::size_t field_count() {

@@ -1,9 +1,11 @@
 #include "interp/sample.h"
 
 #include <algorithm>
+#include <map>
 #include <numbers>
 #include <numeric>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "ops/attention.h"
@@ -19,6 +21,13 @@ constexpr std::size_t kMostPicks = 256;
 constexpr std::size_t kFewestPicks = 16;
 /// The time of one element of bounded arithmetic, in multiply-adds.
 constexpr double kElementCost = 8;
+/// A sample that costs more gives up the edges of tiles, on its leading axes first.
+constexpr double kCostOfEdges = 5e7;
+constexpr std::size_t kCornersAndOne = 3;
+
+std::int64_t product_of(std::span<const std::int64_t> extents) {
+  return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
+}
 
 Node rescaled(const Node& x) { return x * std::numbers::log2e / std::numbers::log2e; }
 
@@ -69,11 +78,11 @@ class Selector {
     };
     // Arithmetic on an expanded tensor costs what the tensor does.
     NodeMap<double> distinct;
-    double cost = 0;
+    double cost = count(root);
     for (const Node& node : toposort(root)) {
       double& elements = distinct[node] = count(node);
       if (node.is(Op::Expand) || (is_arithmetic(node.op()) && node.size() == 1)) elements = distinct.at(node[0]);
-      if (node.is(Op::Mul)) {
+      if (node.is(Op::Mul) || node.is(Op::Param)) {
         cost += elements;
       } else if (is_arithmetic(node.op())) {
         cost += kElementCost * elements;
@@ -82,7 +91,26 @@ class Selector {
     return cost;
   }
 
-  [[nodiscard]] Node select(const Node& root, const Selection& selection) const {
+  /// The graph over Params that stand for parts of its own.
+  [[nodiscard]] Node over_parts(const Node& root) {
+    return transform(root, [&](const Node& node, Nodes sources) {
+      if (!node.is(Op::Param)) return node.with_sources(std::move(sources));
+      const Part whole{extents_of(node), std::vector<Ints>(node.rank())};
+      return param(slot_of({static_cast<int>(node.number()), whole}), node.dtype(), node.shape());
+    });
+  }
+
+  /// Gives the parts that the sample still uses the first slots.
+  void number_inputs(Sample& sample) const {
+    NodeMap<Node> numbered;
+    for (const Node& input : find_all(sample.tensor, Op::Param)) {
+      numbered.emplace(input, param(static_cast<int>(sample.inputs.size()), input.dtype(), input.shape()));
+      sample.inputs.push_back(inputs_[input.number()]);
+    }
+    sample.tensor = substitute(sample.tensor, numbered);
+  }
+
+  [[nodiscard]] Node select(const Node& root, const Selection& selection) {
     struct Use {
       Selection selection;
       Node result;
@@ -104,7 +132,7 @@ class Selector {
         const Passed passed = passed_on(node, use.selection);
         Nodes sources = node.sources();
         for (const auto& [source, inner] : passed) sources[source] = use_of(node[source], inner)->result;
-        use.result = passed.empty() && !node.is(Op::Expand) ? gathered(node, use.selection)
+        use.result = passed.empty() && !node.is(Op::Expand) ? stopped(node, use.selection)
                                                             : rebuilt(node, std::move(sources), use.selection);
       }
     }
@@ -114,6 +142,53 @@ class Selector {
  private:
   /// For each source that a selection moves on to, what it becomes there.
   using Passed = std::vector<std::pair<std::size_t, Selection>>;
+
+  using Input = std::pair<int, Part>;
+
+  int slot_of(const Input& input) {
+    const auto [known, fresh] = slots_.try_emplace(input, static_cast<int>(inputs_.size()));
+    if (fresh) inputs_.push_back(input);
+    return known->second;
+  }
+
+  /// For a node that passes the selection on to none of its sources.
+  Node stopped(const Node& node, const Selection& selection) {
+    if (node.is(Op::Reshape)) return through_merged_axes(node, selection);
+    if (!node.is(Op::Param)) return gathered(node, selection);
+    Input input = inputs_[node.number()];
+    Ints& picks = input.second.picks[selection.axis];
+    const Ints before = std::exchange(picks, selection.picks);
+    for (std::int64_t& pick : picks) pick = before.empty() ? pick : before[pick];
+    return param(slot_of(input), node.dtype(),
+                 with_item(tuple(node.shape()), selection.axis, std::ssize(picks)).sources());
+  }
+
+  /// Where the selected axis joins several of the source, each of those keeps the coordinates that some pick has.
+  Node through_merged_axes(const Node& node, Selection selection) {
+    Ints from = extents_of(node[0]);
+    const Ints to = extents_of(node);
+    const std::int64_t before = product_of(std::span(to).first(selection.axis));
+    const std::int64_t after = product_of(std::span(to).subspan(selection.axis + 1));
+    std::int64_t extent = to[selection.axis];
+    Node source = node[0];
+    for (int axis = 0; axis < std::ssize(from) && before * extent * after != 0; ++axis) {
+      const std::int64_t behind = product_of(std::span(from).subspan(axis + 1));
+      if (product_of(std::span(from).first(axis)) % before != 0 || behind % after != 0) continue;
+      const std::int64_t inner = behind / after;
+      std::set<std::int64_t> used;
+      for (const std::int64_t pick : selection.picks) used.insert(pick / inner % from[axis]);
+      const std::int64_t count = std::ssize(used);
+      if (count == from[axis]) continue;
+      for (std::int64_t& pick : selection.picks) {
+        const std::int64_t place = std::distance(used.begin(), used.find(pick / inner % from[axis]));
+        pick = (pick / inner / from[axis] * count + place) * inner + pick % inner;
+      }
+      source = select(source, {axis, {used.begin(), used.end()}});
+      extent = extent / std::exchange(from[axis], count) * count;
+    }
+    if (source == node[0]) return gathered(node, selection);
+    return gathered(node.with_sources({source, with_item(node[1], selection.axis, extent)}), selection);
+  }
 
   [[nodiscard]] Passed passed_on(const Node& node, const Selection& selection) const {
     const int axis = selection.axis;
@@ -129,6 +204,7 @@ class Selector {
       case Op::Permute: return {{0, {static_cast<int>(node.as<Ints>()[axis]), selection.picks}}};
       case Op::Concat: return axis != node.number() ? all : Passed{};
       case Op::Gather: return axis != node.number() ? all : Passed{{1, selection}};
+      case Op::Scatter: return axis != 0 ? Passed{{0, selection}, {2, selection}} : Passed{};
       case Op::Scan:
       case Op::Sort: return axis + 1 != node.rank() ? all : Passed{};
       case Op::Update: return keeps_extent(node[1]) && node.as<Ints>()[axis] == 1 ? all : Passed{};
@@ -146,8 +222,7 @@ class Selector {
   /// A selection passes if its axis is an axis of the source, or a part of one.
   static Passed through_reshape(const Ints& from, const Ints& to, const Selection& selection) {
     const std::int64_t extent = to[selection.axis];
-    const std::int64_t before =
-        std::accumulate(to.begin(), to.begin() + selection.axis, std::int64_t{1}, std::multiplies());
+    const std::int64_t before = product_of(std::span(to).first(selection.axis));
     std::int64_t passed = 1;
     for (int axis = 0; axis < std::ssize(from) && passed != 0; passed *= from[axis++]) {
       if (before % passed != 0 || from[axis] % (before / passed * extent) != 0) continue;
@@ -188,6 +263,8 @@ class Selector {
   }
 
   const Bindings& bindings_;
+  std::vector<Input> inputs_;  ///< By slot.
+  std::map<Input, int> slots_;
 };
 
 /// `count` coordinates below `extent`, in ascending order.
@@ -223,29 +300,53 @@ Node with_calls_opened(const Node& root) {
   });
 }
 
+std::int64_t Part::size() const {
+  std::int64_t count = 1;
+  for (std::size_t axis = 0; axis < extents.size(); ++axis)
+    count *= picks[axis].empty() ? extents[axis] : std::ssize(picks[axis]);
+  return count;
+}
+
+Ints Part::positions() const {
+  Ints positions{0};
+  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
+    const std::int64_t count = picks[axis].empty() ? extents[axis] : std::ssize(picks[axis]);
+    Ints longer;
+    longer.reserve(positions.size() * count);
+    for (const std::int64_t outer : positions) {
+      for (std::int64_t i = 0; i < count; ++i)
+        longer.push_back(outer * extents[axis] + (picks[axis].empty() ? i : picks[axis][i]));
+    }
+    positions = std::move(longer);
+  }
+  return positions;
+}
+
 Sample sample_of(const Node& tensor, const Bindings& bindings, const Ints& tiles, double budget) {
-  const Selector selector(bindings);
-  const Node whole = with_calls_opened(tensor);
+  Selector selector(bindings);
+  const Node whole = selector.over_parts(with_calls_opened(tensor));
   const Ints extents = selector.extents_of(whole);
   const std::size_t fewest = std::max(kFewestPicks, 2 + 4 * tiles.size());
   std::vector<std::size_t> counts(extents.begin(), extents.end());
-  Node selected = whole;
-  while (!counts.empty() && selector.cost_of(selected) > budget) {
-    std::size_t& most = *std::ranges::max_element(counts);
-    if (most <= fewest) break;
-    most = std::clamp(most / 2, fewest, std::max(kMostPicks, fewest));
-    selected = whole;
-    for (int axis = 0; axis < std::ssize(counts); ++axis) {
-      if (std::cmp_equal(counts[axis], extents[axis])) continue;
-      selected = selector.select(selected, {axis, picks_of(extents[axis], counts[axis], tiles)});
+  Sample sample{{extents, std::vector<Ints>(extents.size())}, whole, {}, selector.cost_of(whole)};
+  while (!counts.empty() && sample.cost > budget && product_of(extents) != 0) {
+    auto axis = std::ranges::max_element(counts);
+    if (*axis > fewest) {
+      *axis = std::clamp(*axis / 2, fewest, std::max(kMostPicks, fewest));
+    } else {
+      axis = std::ranges::find_if(counts, [](std::size_t count) { return count > kCornersAndOne; });
+      if (sample.cost <= kCostOfEdges || axis == counts.end()) break;
+      *axis = std::max(*axis / 2, kCornersAndOne);
     }
+    sample.tensor = whole;
+    for (int each = 0; each < std::ssize(counts); ++each) {
+      if (std::cmp_equal(counts[each], extents[each])) continue;
+      sample.part.picks[each] = picks_of(extents[each], counts[each], tiles);
+      sample.tensor = selector.select(sample.tensor, {each, sample.part.picks[each]});
+    }
+    sample.cost = selector.cost_of(sample.tensor);
   }
-  Sample sample{selected, {}};
-  for (std::size_t axis = 0; axis < counts.size(); ++axis) {
-    Ints& picks = sample.picks.emplace_back(counts[axis]);
-    std::iota(picks.begin(), picks.end(), 0);
-    if (std::cmp_less(counts[axis], extents[axis])) picks = picks_of(extents[axis], counts[axis], tiles);
-  }
+  selector.number_inputs(sample);
   return sample;
 }
 

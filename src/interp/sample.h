@@ -1,5 +1,6 @@
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "pellucid/ir/scalar.h"
@@ -11,9 +12,22 @@ namespace pellucid::interp {
 ir::Node with_calls_opened(const ir::Node& root);
 
 /// Some elements of a tensor: every combination of the coordinates that are picked on each axis.
+struct Part {
+  Ints extents;             ///< Of the whole.
+  std::vector<Ints> picks;  ///< Empty for an axis that is taken whole.
+
+  [[nodiscard]] std::int64_t size() const;
+  /// Where each element lies in the whole, in row-major order.
+  [[nodiscard]] Ints positions() const;
+  auto operator<=>(const Part&) const = default;
+};
+
 struct Sample {
-  ir::Node tensor;  ///< Computes those elements, and little else.
-  std::vector<Ints> picks;
+  Part part;
+  ir::Node tensor;  ///< Computes that part, and little else.
+  /// For each Param of `tensor` by slot, the slot of the given graph's Param that it is a part of, and which part.
+  std::vector<std::pair<int, Part>> inputs;
+  double cost = 0;  ///< Of evaluating it, in multiply-adds.
 };
 
 /// The whole tensor if evaluating it takes at most about `budget` multiply-adds. Otherwise as much as fits, starting

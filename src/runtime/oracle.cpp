@@ -14,6 +14,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/target/tables.h"
 #include "runtime/executables.h"
+#include "runtime/probes.h"
 
 namespace pellucid {
 namespace {
@@ -22,6 +23,8 @@ using namespace ir;
 using Status = KernelCheck::Status;
 
 constexpr std::size_t kMostTileSizes = 4;
+/// In multiply-adds: minutes of work, and more memory than a host may have.
+constexpr double kHopelessCost = 4e9;
 
 bool is_write(const Node& tensor) { return bool{old_value_of(tensor)}; }
 
@@ -43,44 +46,20 @@ Node cut_at(const Node& tensor, const NodeSet& known, Nodes& operands) {
       [&](const Node& node) { return !is_operand(node) && !node.is(Op::Tuple); });
 }
 
-BufferPtr copy_of(const Buffer& buffer) {
-  BufferPtr copy = buffer.device().create_buffer(buffer.size(), buffer.dtype());
-  copy->copy_from(buffer);
-  return copy;
-}
-
-/// A buffer's bytes where the host can read them.
-class OnHost {
- public:
-  explicit OnHost(const Buffer& buffer) {
-    if (buffer.device().uses_host_memory()) {
-      buffer.wait();
-      bytes = {static_cast<std::byte*>(buffer.address()), buffer.bytes()};
-    } else {
-      copy_.resize(buffer.bytes());
-      buffer.copy_out(copy_.data(), copy_.size());
-      bytes = copy_;
-    }
-  }
-
-  std::span<std::byte> bytes;
-
- private:
-  std::vector<std::byte> copy_;
-};
-
 /// Seeded values from -2 to 2, none of them zero, so that every term of a sum shows in it.
 BufferPtr small_integers(Device& device, DType dtype, std::int64_t count, std::uint64_t state) {
+  // A prime, so that no two rows or tiles of a large buffer are alike.
+  constexpr std::int64_t kPeriod = 1048573;
   const int size = size_of(dtype);
   std::array<std::int64_t, 4> choices{};
   for (int i = 0; i < 4; ++i) write_scalar(dtype, Scalar::of(i < 2 ? i - 2.0 : i - 1.0), &choices.at(i));
-  std::vector<std::byte> bytes(count * size + sizeof(std::int64_t));
-  for (std::int64_t i = 0; i < count; ++i) {
+  std::vector<std::byte> bytes(std::min(count, kPeriod) * size);
+  for (std::size_t at = 0; at < bytes.size(); at += size) {
     state = state * 6364136223846793005U + 1442695040888963407U;
-    std::memcpy(bytes.data() + i * size, choices.data() + (state >> 62), sizeof(std::int64_t));
+    std::memcpy(&bytes[at], &choices.at(state >> 62), size);
   }
   BufferPtr buffer = device.create_buffer(count, dtype);
-  buffer->copy_in(bytes.data(), buffer->bytes());
+  fill_with(buffer, bytes);
   return buffer;
 }
 
@@ -137,22 +116,46 @@ double typical_size(const interp::Array& array) {
   return std::sqrt(squares / static_cast<double>(std::max<std::int64_t>(array.size(), 1)));
 }
 
+std::string coordinates_of(std::int64_t position, const Ints& extents) {
+  std::vector<std::string> coordinates(extents.size());
+  for (std::size_t axis = extents.size(); axis-- > 0; position /= extents[axis])
+    coordinates[axis] = std::to_string(position % extents[axis]);
+  return joined(coordinates);
+}
+
 /// How much of its bound an error uses up.
 double share_of(double error, double bound) { return error == 0 || std::isinf(bound) ? 0 : error / bound; }
 
 }  // namespace
 
+std::vector<Nodes> values_before(const Compiled& compiled) {
+  std::vector<Nodes> all;
+  Nodes held(compiled.buffers.size());
+  for (const Launch& launch : compiled.launches) {
+    Nodes& before = all.emplace_back(launch.tensors);
+    for (const int slot : launch.written) {
+      const Node& tensor = launch.tensors[slot];
+      if (!tensor) continue;
+      const Node last = std::exchange(held[launch.buffers[slot]], tensor);
+      before[slot] = is_write(tensor) ? old_value_of(tensor) : last != tensor ? last : Node();
+    }
+  }
+  return all;
+}
+
 Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optional<std::size_t> only)
-    : call_(call), options_(options), liberties_(liberties_of(call.compiled, call.device.target())) {
+    : call_(call),
+      options_(options),
+      liberties_(liberties_of(call.compiled, call.device.target())),
+      reads_(values_before(call.compiled)) {
   const std::vector<Launch>& launches = call.compiled.launches;
   NodeMap<std::size_t> last_write;
+  std::set<std::int64_t> written_inputs;
   for (std::size_t i = 0; i < launches.size(); ++i) {
     for (const int slot : launches[i].written) {
       if (launches[i].tensors[slot]) last_write[launches[i].tensors[slot]] = i;
       const PlannedBuffer& planned = call.compiled.buffers[launches[i].buffers[slot]];
-      if (planned.kind != PlannedBuffer::Kind::Input) continue;
-      BufferPtr& kept = overwritten_[planned.index];
-      if (!kept) kept = copy_of(*call.inputs[planned.index]);
+      if (planned.kind == PlannedBuffer::Kind::Input) written_inputs.insert(planned.index);
     }
   }
 
@@ -160,11 +163,8 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optio
   for (std::size_t i = 0; i < launches.size(); ++i) {
     const Launch& launch = launches[i];
     NodeSet own;
-    for (std::size_t slot = 0; slot < launch.tensors.size(); ++slot) {
-      const Node& tensor = launch.tensors[slot];
-      if (!tensor || (writes(launch, slot) && !is_write(tensor))) continue;
-      const Node read = writes(launch, slot) ? old_value_of(tensor) : tensor;
-      if (read.is(Op::Param) || earlier.contains(read)) own.insert(read);
+    for (const Node& read : reads_[i]) {
+      if (read && (read.is(Op::Param) || earlier.contains(read))) own.insert(read);
     }
     std::vector<Claim>& claims = claims_.emplace_back();
     for (const int slot : launch.written) {
@@ -185,6 +185,23 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optio
       if (claim.final) earlier.insert(launch.tensors[claim.slot]);
     }
   }
+  for (const auto& [operand, launch] : last_use_) {
+    if (operand.is(Op::Param) && written_inputs.contains(operand.number()))
+      overwritten_[operand.number()] = copy_of(*call.inputs[operand.number()]);
+  }
+}
+
+double Oracle::most_cost() const { return std::max(kHopelessCost, options_.budget); }
+
+interp::Sample Oracle::sample_for(const Claim& claim, const CompiledKernel& kernel) const {
+  return interp::sample_of(claim.tensor, call_.bindings, tile_sizes(kernel), options_.budget);
+}
+
+double Oracle::cost_of(std::size_t launch) const {
+  const CompiledKernel& kernel = call_.compiled.kernels[call_.compiled.launches[launch].kernel];
+  double cost = 0;
+  for (const Claim& claim : claims_[launch]) cost += sample_for(claim, kernel).cost;
+  return cost;
 }
 
 std::int64_t Oracle::elements_of(const Node& tensor) const {
@@ -197,33 +214,31 @@ BufferPtr Oracle::real_value(const Node& tensor) const {
   return copy != overwritten_.end() ? copy->second : call_.inputs[tensor.number()];
 }
 
-void Oracle::compare(const Claim& claim, const Values& values, const Buffer& actual, const CompiledKernel& kernel,
+void Oracle::compare(const Claim& claim, const Values& values, const BufferPtr& actual, const CompiledKernel& kernel,
                      KernelCheck& result) const {
   const StandardFloats floats;
-  std::vector<OnHost> operands;
+  const interp::Sample sample = sample_for(claim, kernel);
+  result.elements += elements_of(claim.tensor);
+  if (sample.cost > most_cost()) {
+    result.detail = fmt::format("even a sample of buffer {} takes {:.2g} multiply-adds", claim.slot, sample.cost);
+    return;
+  }
+  std::vector<HostPart> operands;
   std::vector<interp::Memory> memory;
-  operands.reserve(claim.operands.size());
-  for (const Node& operand : claim.operands) memory.push_back({operands.emplace_back(*values.at(operand)).bytes});
-  const interp::Sample sample = interp::sample_of(claim.tensor, call_.bindings, tile_sizes(kernel), options_.budget);
+  operands.reserve(sample.inputs.size());
+  for (const auto& [slot, part] : sample.inputs)
+    memory.push_back({operands.emplace_back(values.at(claim.operands[slot]), part).bytes()});
   const AdmittedGraph graph = admit(tuple({sample.tensor}), device("INTERP"));
   const interp::Array expected =
       interp::run_tensor(graph.outputs(), memory, call_.bindings, {interp::Mode::Bounded, thread_count(), liberties_})
           .front();
 
-  const OnHost got(actual);
+  HostPart got(actual, sample.part);
   const DType dtype = claim.tensor.dtype();
   const double typical = typical_size(expected);
-  Ints extents;
-  for (const Node& extent : claim.tensor.shape()) extents.push_back(evaluate(extent, call_.bindings).integer());
-  Ints coordinates(extents.size());
+  std::optional<std::int64_t> worst;
   for (std::int64_t i = 0; i < expected.size(); ++i) {
-    std::int64_t at = 0;
-    for (std::int64_t axis = std::ssize(extents) - 1, rest = i, stride = 1; axis >= 0; stride *= extents[axis--]) {
-      coordinates[axis] = sample.picks[axis][rest % expected.shape[axis]];
-      rest /= expected.shape[axis];
-      at += coordinates[axis] * stride;
-    }
-    const Scalar value = read_scalar(dtype, &got.bytes[at * size_of(dtype)]);
+    const Scalar value = read_scalar(dtype, &got.bytes()[i * size_of(dtype)]);
     const double wanted = as_real(expected.dtype, expected.at(i));
     const double error = error_of(dtype, value, expected.at(i));
     const double bound = expected.radii[i];
@@ -232,15 +247,15 @@ void Oracle::compare(const Claim& claim, const Values& values, const Buffer& act
     if (share_of(error, bound) <= share_of(result.error, result.bound)) continue;
     result.error = error;
     result.bound = bound;
-    if (error <= bound) continue;
-    result.status = Status::Wrong;
-    std::vector<std::string> place;
-    for (const std::int64_t coordinate : coordinates) place.push_back(std::to_string(coordinate));
-    result.detail = fmt::format("element [{}] of buffer {} is {:.9g}, and the oracle gives {:.9g} within {:.2g}",
-                                joined(place), claim.slot, as_real(dtype, value), wanted, bound);
+    if (error > bound) worst = i;
   }
-  result.elements += elements_of(claim.tensor);
   result.compared += expected.size();
+  if (!worst) return;
+  result.status = Status::Wrong;
+  result.detail = fmt::format("element [{}] of buffer {} is {:.9g}, and the oracle gives {:.9g} within {:.2g}",
+                              coordinates_of(sample.part.positions()[*worst], sample.part.extents), claim.slot,
+                              as_real(dtype, read_scalar(dtype, &got.bytes()[*worst * size_of(dtype)])),
+                              as_real(expected.dtype, expected.at(*worst)), result.bound);
 }
 
 bool Oracle::run_aside(std::size_t launch, const DeviceProgram& program, Values& values) const {
@@ -254,11 +269,8 @@ bool Oracle::run_aside(std::size_t launch, const DeviceProgram& program, Values&
       makes_one = (each.tensors[slot] && missing.erase(each.tensors[slot]) != 0) || makes_one;
     if (!makes_one) continue;
     needed.push_back(i);
-    for (std::size_t slot = 0; slot < each.tensors.size(); ++slot) {
-      const Node& tensor = each.tensors[slot];
-      if (!tensor || (writes(each, slot) && !is_write(tensor))) continue;
-      const Node read = writes(each, slot) ? old_value_of(tensor) : tensor;
-      if (!values.contains(read)) missing.insert(read);
+    for (const Node& read : reads_[i]) {
+      if (read && !values.contains(read)) missing.insert(read);
     }
   }
   if (!missing.empty()) return false;
@@ -277,8 +289,8 @@ bool Oracle::run_aside(std::size_t launch, const DeviceProgram& program, Values&
       if (!writes(each, slot)) {
         buffers.push_back(values.at(tensor));
       } else {
-        buffers.push_back(copy_of(tensor && is_write(tensor) ? *values.at(old_value_of(tensor))
-                                                             : *call_.buffers[each.buffers[slot]]));
+        const Node& old = reads_[*i][slot];
+        buffers.push_back(copy_of(old ? *values.at(old) : *call_.buffers[each.buffers[slot]]));
         if (tensor) values[tensor] = buffers.back();
       }
     }
@@ -304,13 +316,14 @@ void Oracle::check_on_integers(std::size_t launch, const DeviceProgram& program,
   KernelCheck trial;
   try {
     for (const Claim& claim : claims_[launch]) {
-      compare(claim, values, *values.at(each.tensors[claim.slot]), program.kernel(), trial);
+      compare(claim, values, values.at(each.tensors[claim.slot]), program.kernel(), trial);
     }
   } catch (const IndexError&) {
     // The kernel makes indices of its floats, and these values are none.
     return;
   }
   result.mode += " + integers";
+  if (2 * trial.unchecked <= trial.compared) result.status = Status::Right;
   if (trial.status != Status::Wrong) return;
   result.status = Status::Wrong;
   result.error = trial.error;
@@ -325,10 +338,12 @@ void Oracle::check_results(std::size_t launch, const DeviceProgram& program, std
   for (const Claim& claim : claims_[launch]) {
     Values values;
     for (const Node& operand : claim.operands) values[operand] = real_value(operand);
-    compare(claim, values, *buffers[claim.slot], kernel, result);
+    compare(claim, values, buffers[claim.slot], kernel, result);
   }
-  if (result.status == Status::Right && on_integers && sums_floats(kernel)) check_on_integers(launch, program, result);
-  if (result.status == Status::Right && 2 * result.unchecked > result.compared) result.status = Status::Unchecked;
+  if (result.status == Status::Wrong) return;
+  const bool too_costly = !result.detail.empty();
+  if (too_costly || 2 * result.unchecked > result.compared) result.status = Status::Unchecked;
+  if (!too_costly && on_integers && sums_floats(kernel)) check_on_integers(launch, program, result);
 }
 
 void Oracle::check(std::size_t launch, KernelCheck& result) {

@@ -4,11 +4,16 @@
 #include <optional>
 #include <set>
 
+#include "interp/sample.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/runtime/verify.h"
 #include "runtime/watching.h"
 
 namespace pellucid {
+
+/// For each slot of each launch, the tensor that the launch finds there and may read: an operand, the old value of a
+/// write, or a dead temporary that the result takes the place of. Null if there is none.
+std::vector<ir::Nodes> values_before(const Compiled& compiled);
 
 /// Checks the launches of one call. Each starts from what the device really gave the ones before it, so that errors
 /// do not add up and a wrong kernel makes no other look wrong.
@@ -24,6 +29,8 @@ class Oracle {
   /// Checks what another program of a launch's kernel has written to `buffers`. Call it before keep().
   [[nodiscard]] KernelCheck judge(std::size_t launch, const DeviceProgram& program,
                                   std::span<const BufferPtr> buffers) const;
+  /// About how many multiply-adds checking a launch takes.
+  [[nodiscard]] double cost_of(std::size_t launch) const;
 
  private:
   /// What a written slot must hold.
@@ -37,7 +44,9 @@ class Oracle {
 
   [[nodiscard]] BufferPtr real_value(const ir::Node& tensor) const;
   [[nodiscard]] std::int64_t elements_of(const ir::Node& tensor) const;
-  void compare(const Claim& claim, const Values& values, const Buffer& actual, const CompiledKernel& kernel,
+  [[nodiscard]] double most_cost() const;
+  [[nodiscard]] interp::Sample sample_for(const Claim& claim, const CompiledKernel& kernel) const;
+  void compare(const Claim& claim, const Values& values, const BufferPtr& actual, const CompiledKernel& kernel,
                KernelCheck& result) const;
   void check_results(std::size_t launch, const DeviceProgram& program, std::span<const BufferPtr> buffers,
                      bool on_integers, KernelCheck& result) const;
@@ -48,6 +57,7 @@ class Oracle {
   const WatchedCall& call_;
   VerifyOptions options_;
   Numerics liberties_;
+  std::vector<ir::Nodes> reads_;            ///< See values_before().
   std::vector<std::vector<Claim>> claims_;  ///< For each launch.
   ir::NodeMap<std::size_t> last_use_;
   Values kept_;                                    ///< Copies of the results that later claims need.

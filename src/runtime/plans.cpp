@@ -125,6 +125,16 @@ void save_plans(const std::string& path) {
   fail<FileError>("cannot write the plans to {}: {}", path, reason);
 }
 
+void check_plans_path(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode))
+    fail<FileError>("cannot write the plans to {}: it is a folder", path);
+  std::string partial = path + ".partial-XXXXXX";
+  const posix::Descriptor file(mkostemp(partial.data(), O_CLOEXEC));
+  if (!file) fail<FileError>("cannot write the plans to {}: {}", path, posix::last_error());
+  unlink(partial.c_str());
+}
+
 void clear_plans() {
   Table& all = table();
   const std::lock_guard lock(all.mutex);

@@ -1,6 +1,7 @@
 #include "runtime/search.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/fail.h"
 #include "pellucid/base/decisions.h"
@@ -12,8 +13,22 @@ namespace {
 constexpr std::size_t kBeam = 3;
 constexpr int kFewestInRound = 4;
 constexpr int kFruitlessRounds = 3;
-/// A plan must be this much faster to win, since less is within the noise of timing.
-constexpr double kLeastGain = 1.02;
+/// A plan that is faster from empty caches may be this much slower from warm ones.
+constexpr double kWarmSlack = 1.02;
+
+struct Timing {
+  int repeats;
+  double least_gain;  ///< A plan must be this much faster to win, since less is within the noise.
+};
+/// A device with a queue has a clock of its own, and its caches are emptied far sooner than a processor's.
+constexpr Timing kOnQueue{7, 1.01};
+constexpr Timing kOnHost{2, 1.03};
+
+struct Race {
+  double before = 0;  ///< The medians.
+  double after = 0;
+  bool steady = false;  ///< The challenger won at least three heats in four.
+};
 
 /// The numbers in a plan's text by their field, such as "tile 1", and its words by themselves.
 std::map<std::string, std::string> fields_of(std::string_view plan) {
@@ -44,8 +59,7 @@ class Search {
       : current_(current), target_(target), trials_(trials), limits_(limits), result_(result) {
     for (const std::string& plan : plans)
       candidates_.push_back({{plan, static_cast<int>(candidates_.size())}, fields_of(plan)});
-    // Emptying a processor's caches takes far longer than emptying a GPU's.
-    repeats_ = current.admitted().device().backend().traits().queues ? 7 : 2;
+    timing_ = current.admitted().device().backend().traits().queues ? kOnQueue : kOnHost;
     usual_ = time(current, {});
     result_.seconds = result_.seconds_before = usual_;
     for (Candidate& each : candidates_) {
@@ -55,7 +69,7 @@ class Search {
   }
 
   void explore() {
-    for (int fruitless = 0, round = 0; fruitless < kFruitlessRounds && (round == 0 || limits_.has_time()); ++round) {
+    for (int fruitless = 0, round = 0; fruitless < kFruitlessRounds; ++round) {
       const std::vector<Candidate*> chosen = next_round(round % 2 == 1);
       if (chosen.empty()) return;
       compile(chosen);
@@ -64,21 +78,21 @@ class Search {
         if (each->program) measure(*each);
         if (!limits_.may_go_on()) return;
       }
-      fruitless = result_.seconds * kLeastGain < best ? 0 : fruitless + 1;
+      if (!limits_.has_time()) return;
+      fruitless = result_.seconds * timing_.least_gain < best ? 0 : fruitless + 1;
     }
   }
 
   /// The fastest of many noisy timings flatters its plan, so the finalists race the plan in use anew.
   void decide(const Oracle& oracle) {
     result_.seconds = usual_;
-    std::size_t races = 0;
+    std::size_t lost = 0;
     for (Candidate* each : fastest()) {
-      if (each->trial.seconds * kLeastGain >= usual_ || races == kBeam) break;
+      if (each->trial.seconds >= usual_ || lost == kBeam) break;
       try {
-        const auto [before, after] = race(*each->program, Trials::Caches::Empty);
-        const auto [warm_before, warm_after] = race(*each->program, Trials::Caches::Warm);
-        if (after * kLeastGain >= before || warm_after > warm_before * kLeastGain) {
-          ++races;
+        const auto [before, after, steady] = race(*each->program, Trials::Caches::Empty);
+        if (!steady || after * timing_.least_gain >= before || is_slower_when_warm(*each->program)) {
+          ++lost;
         } else if (const std::optional<std::string> fault = trials_.fault_of(*each->program, oracle)) {
           drop(*each, *fault);
         } else {
@@ -87,7 +101,7 @@ class Search {
           result_.seconds = after;
           break;
         }
-      } catch (const DeviceError& error) {
+      } catch (const Error& error) {
         drop(*each, error.what());
       }
     }
@@ -176,7 +190,8 @@ class Search {
     double least = trials_.time(program, Trials::Caches::Warm, limit);
     if (limit && least > 2 * usual_) return least;
     least = HUGE_VAL;
-    for (int i = 0; i < repeats_; ++i) least = std::min(least, trials_.time(program, Trials::Caches::Empty, limit));
+    for (int i = 0; i < timing_.repeats; ++i)
+      least = std::min(least, trials_.time(program, Trials::Caches::Empty, limit));
     return std::max(least, 1e-9);
   }
 
@@ -185,20 +200,28 @@ class Search {
       each.trial.seconds = time(*each.program, 10 * usual_ + 0.1);
       result_.seconds = std::min(result_.seconds, each.trial.seconds);
       result_.trials.push_back(each.trial);
-    } catch (const DeviceError& error) {
+    } catch (const Error& error) {
       drop(each, error.what());
       current_.admitted().device().synchronize();
     }
   }
 
-  std::pair<double, double> race(const DeviceProgram& other, Trials::Caches caches) {
+  Race race(const DeviceProgram& other, Trials::Caches caches) {
     std::vector<double> before;
     std::vector<double> after;
-    for (int i = 0; i < 2 * repeats_ + 1; ++i) {
+    const int heats = 2 * timing_.repeats + 1;
+    int won = 0;
+    for (int i = 0; i < heats; ++i) {
       before.push_back(trials_.time(current_, caches));
       after.push_back(trials_.time(other, caches));
+      won += after.back() < before.back() ? 1 : 0;
     }
-    return {median(before), median(after)};
+    return {median(before), median(after), 4 * won >= 3 * heats};
+  }
+
+  bool is_slower_when_warm(const DeviceProgram& other) {
+    const Race warm = race(other, Trials::Caches::Warm);
+    return warm.after > warm.before * kWarmSlack;
   }
 
   void drop(Candidate& each, const std::string& because) {
@@ -218,7 +241,7 @@ class Search {
   const SearchLimits& limits_;
   TunedKernel& result_;
   std::vector<Candidate> candidates_;  ///< By rank.
-  int repeats_ = 1;
+  Timing timing_ = kOnHost;
   double usual_ = 0;
 };
 

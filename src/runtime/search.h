@@ -6,7 +6,7 @@
 namespace pellucid {
 
 struct SearchLimits {
-  std::function<bool()> has_time;   ///< Asked before each round but the first.
+  std::function<bool()> has_time;   ///< For another round. Asked after each.
   std::function<bool()> may_go_on;  ///< Asked after each candidate.
 };
 

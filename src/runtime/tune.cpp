@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/fail.h"
 #include "pellucid/base/decisions.h"
@@ -13,6 +14,11 @@ namespace pellucid {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+/// The multiply-adds that the oracle gets through in a second, on the safe side.
+constexpr double kOracleRate = 5e7;
+/// What a round and the race after it take, as a multiple of the round before.
+constexpr double kRoundMargin = 2;
 
 /// One kernel on one device under one policy, with all its launches.
 struct Subject {
@@ -47,10 +53,16 @@ class Tuner {
       // What a kernel leaves of its share goes to those after it.
       const double until = elapsed() + (options_.budget - elapsed()) * std::min(subject.cost / left, 1.0);
       left -= subject.cost;
-      if (interrupted_ || elapsed() >= options_.budget) continue;
+      if (interrupted_ || !round_fits()) continue;
       subject.plans = plans_of(subject.kernel, subject.target());
       subject.result.candidates = static_cast<int>(subject.plans.size());
-      if (subject.plans.size() > 1 && may_go_on(subject)) tune_one(subject, until);
+      if (subject.plans.size() > 1 && may_go_on(subject)) {
+        try {
+          tune_one(subject, until);
+        } catch (const MemoryError& error) {
+          leave_alone(subject, error.what());
+        }
+      }
     }
     return finish();
   }
@@ -68,6 +80,24 @@ class Tuner {
 
  private:
   [[nodiscard]] double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  [[nodiscard]] bool round_fits() const { return elapsed() + kRoundMargin * round_seconds_ < options_.budget; }
+
+  /// Call it at the end of a round.
+  bool has_time(double until) {
+    const double now = elapsed();
+    round_seconds_ = now - std::exchange(round_began_, now);
+    return now + round_seconds_ / 2 < until && round_fits();
+  }
+
+  static void leave_alone(const Subject& subject, const std::string& because) {
+    publish({.site = "tune",
+             .op = subject.result.kernel,
+             .chose = "to keep its plan",
+             .instead_of = "a search",
+             .because = because,
+             .kernel = subject.result.kernel});
+  }
 
   bool may_go_on(const Subject& subject) {
     if (options_.progress && !options_.progress(std::min(elapsed() / options_.budget, 1.0), subject.result))
@@ -100,6 +130,7 @@ class Tuner {
   /// Runs the work again, and searches when it reaches the kernel's first launch.
   void tune_one(Subject& subject, double until) {
     bool reached = false;
+    round_began_ = elapsed();
     const WatchWith watching([&](WatchedCall watched) -> Watcher {
       const auto call = std::make_shared<const WatchedCall>(std::move(watched));
       const std::vector<Launch>& launches = call->compiled.launches;
@@ -107,6 +138,11 @@ class Tuner {
       if (found == launches.end() || std::exchange(reached, true)) return nullptr;
       const auto wanted = static_cast<std::size_t>(found - launches.begin());
       const auto oracle = std::make_shared<Oracle>(*call, VerifyOptions{}, wanted);
+      if (const double cost = oracle->cost_of(wanted);
+          cost / kOracleRate > std::max(options_.budget - elapsed(), 2.0)) {
+        leave_alone(subject, fmt::format("checking a candidate would take the oracle {:.2g} multiply-adds", cost));
+        return nullptr;
+      }
       return [this, &subject, until, call, oracle, wanted](std::size_t number, const std::function<void()>& run) {
         if (number != wanted) {
           run();
@@ -116,7 +152,7 @@ class Tuner {
         const WatchWith unwatched(nullptr);
         Trials trials(*call, number);
         run();
-        const SearchLimits limits{[&] { return elapsed() < until; }, [&] { return may_go_on(subject); }};
+        const SearchLimits limits{[&] { return has_time(until); }, [&] { return may_go_on(subject); }};
         search_plans(call->programs[call->compiled.launches[number].kernel], subject.target(), subject.plans, trials,
                      *oracle, limits, subject.result);
       };
@@ -137,6 +173,8 @@ class Tuner {
   const TuneOptions& options_;
   Clock::time_point start_ = Clock::now();
   std::vector<Subject> subjects_;
+  double round_began_ = 0;
+  double round_seconds_ = 0;  ///< Of the last round of candidates.
   bool interrupted_ = false;
 };
 

@@ -5,18 +5,14 @@
 
 #include "base/fail.h"
 #include "base/join.h"
-#include "ir/custom.h"
-#include "pellucid/ir/build.h"
-#include "pellucid/runtime/executable.h"
 #include "pellucid/runtime/origins.h"
 #include "runtime/oracle.h"
+#include "runtime/probes.h"
 #include "runtime/wording.h"
 
 namespace pellucid {
 namespace {
 
-using ir::Node;
-using ir::Op;
 using Status = KernelCheck::Status;
 
 /// What the thread has asked for.
@@ -40,21 +36,6 @@ class WatchingScope {
   Watching before_;
 };
 
-/// Looks on the device, with one kernel for each type, so that one byte comes back.
-bool holds_nan(const BufferPtr& buffer) {
-  if (!is_float(buffer->dtype()) || buffer->size() == 0) return false;
-  const Node x =
-      cast(ir::param(0, buffer->dtype(), {ir::symbol("elements", 1, std::int64_t{1} << 40)}), widened(buffer->dtype()));
-  const Node flags = cast(logical_not(eq(x, x)), DType::Int32);
-  const Node any(Op::Reduce, DType::Int32, {flags, ir::tuple({ir::index(1)})}, ir::ReduceInfo{Op::Max, {0}});
-  const WatchingScope unwatched({});
-  std::int32_t found = 0;
-  make_executable(ir::tuple({any}), buffer->device())
-      ->run({&buffer, 1}, {{"elements", {buffer->size()}}})[0]
-      ->copy_out(&found, sizeof found);
-  return found != 0;
-}
-
 std::string named(const KernelCheck& check) {
   return wording::printable(
       fmt::format("{} ({})", check.kernel, joined(check.origins.empty() ? check.ops : check.origins)));
@@ -62,7 +43,8 @@ std::string named(const KernelCheck& check) {
 
 class CallWatcher {
  public:
-  explicit CallWatcher(WatchedCall call) : call_(std::move(call)), asked_(watching) {
+  explicit CallWatcher(WatchedCall call)
+      : call_(std::move(call)), asked_(watching), before_(values_before(call_.compiled)) {
     if (asked_.report != nullptr) oracle_.emplace(call_, asked_.options);
   }
 
@@ -70,19 +52,16 @@ class CallWatcher {
     const Launch& launch = call_.compiled.launches[number];
     KernelCheck check{
         .kernel = call_.compiled.kernels[launch.kernel].program.name, .ops = launch.ops, .origins = origins_of(launch)};
-    const auto any_nan = [&](const auto& among) {
-      for (int slot = 0; slot < std::ssize(launch.tensors); ++slot) {
-        const bool written = std::ranges::count(launch.written, slot) != 0;
-        const Node& tensor = launch.tensors[slot];
-        if (tensor && among(tensor, written) && holds_nan(call_.buffers[launch.buffers[slot]])) return true;
+    const auto any_nan = [&](const ir::Nodes& tensors, bool written) {
+      for (int slot = 0; slot < std::ssize(tensors); ++slot) {
+        if (!tensors[slot] || (std::ranges::count(launch.written, slot) != 0) != written) continue;
+        if (holds_nan(call_.buffers[launch.buffers[slot]])) return true;
       }
       return false;
     };
-    // A write finds the old value in the buffer that it stores to.
-    const bool had_nan = any_nan([&](const Node& tensor, bool written) { return written && ir::old_value_of(tensor); });
+    const bool had_nan = any_nan(before_[number], true);
     run();
-    check.makes_nan = !had_nan && any_nan([](const Node&, bool written) { return written; }) &&
-                      !any_nan([](const Node&, bool written) { return !written; });
+    check.makes_nan = !had_nan && any_nan(launch.tensors, true) && !any_nan(launch.tensors, false);
     if (oracle_) {
       oracle_->check(number, check);
       asked_.report->kernels.push_back(check);
@@ -96,6 +75,7 @@ class CallWatcher {
  private:
   WatchedCall call_;
   Watching asked_;
+  std::vector<ir::Nodes> before_;
   std::optional<Oracle> oracle_;
 };
 

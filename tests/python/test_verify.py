@@ -110,3 +110,11 @@ def test_a_kernel_is_named_by_the_modules_and_ops_that_were_fused_into_it() -> N
     assert pel.verify(network, x).first_nan.origins == ["blocks.1.project: linear", "blocks.1: sqrt"]
     with pytest.raises(ValueError, match=r"blocks\.1: sqrt"), pel.check_nans():
         pel.eval(pel.jit(network)(x))
+
+
+def test_a_large_tensor_is_sampled_where_it_lies(device: str) -> None:
+    device = "cpu" if device.lower() == "interp" else device
+    x = normal(4, 300, 1001, device=device)
+    [check] = pel.verify(lambda x: pel.reshape(x * 2, (1200, 1001)).T, x).kernels
+    assert check.status == "right"
+    assert 0 < check.compared < check.elements == 1200 * 1001

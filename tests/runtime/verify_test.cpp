@@ -68,6 +68,65 @@ TEST(Verify, AcceptsEachFamily) {
   }
 }
 
+/// With a cache so small that any temporary is worth writing over.
+Compiled compile_in_place(const Node& output) {
+  Target target = device("cpu").target();
+  target.l2_bytes = 8 << 10;
+  return compile(ir::tuple({output}), target);
+}
+
+TEST(Verify, FollowsAKernelThatWritesOverItsOperand) {
+  const auto graph = [](const Node& logits, double shift) {
+    const Node centred = logits - expand(reduce(Op::Add, logits, 1), logits.shape()) * shift;
+    return matmul(centred, input(2, {96, 40}));
+  };
+  const Node logits = matmul(input(0, {80, 40}), input(1, {40, 96}));
+  const auto check = [](Compiled compiled, const Node& output) {
+    EXPECT_EQ(std::ranges::count(compiled.kernels.at(1).decisions, "in_place", &Decision::site), 1);
+    return report_of(make_replay(std::move(compiled), ir::tuple({output}), device("cpu")), ir::tuple({output}));
+  };
+  const Node meant = graph(logits, 0.25);
+  const VerifyReport right = check(compile_in_place(meant), meant);
+  expect_all_right(right);
+  EXPECT_EQ(right.kernels.at(1).mode, "bounded + integers");
+
+  Compiled faulty = compile_in_place(meant);
+  faulty.kernels.at(1) = compile_in_place(graph(logits, 0.5)).kernels.at(1);
+  const VerifyReport wrong = check(faulty, meant);
+  EXPECT_EQ(wrong.first_wrong(), &wrong.kernels.at(1));
+
+  const Node with_nan = graph(ir::apply(Op::Log, {logits}), 0.25);
+  const VerifyReport spoiled = check(compile_in_place(with_nan), with_nan);
+  EXPECT_EQ(std::ranges::count(spoiled.kernels, true, &KernelCheck::makes_nan), 1);
+}
+
+/// Checks a few of the plans that the tuner may pick for each kernel, from the best to the worst by the cost model.
+void expect_other_plans_right(const Node& output, Device& on) {
+  constexpr std::size_t kTried = 3;
+  const Compiled usual = compile(ir::tuple({output}), on.target());
+  for (std::size_t kernel = 0; kernel < usual.kernels.size(); ++kernel) {
+    const std::vector<std::string> plans = plans_of(usual.kernels[kernel], on.target());
+    EXPECT_EQ(plans.at(0), usual.kernels[kernel].plan);
+    for (std::size_t rank = 1; rank < plans.size(); rank += plans.size() / kTried + 1) {
+      SCOPED_TRACE(plans[rank]);
+      Compiled other = compile(ir::tuple({output}), on.target(), {.plans = {{usual.kernels[kernel].key, plans[rank]}}});
+      EXPECT_EQ(other.kernels.at(kernel).plan, plans[rank]);
+      expect_all_right(report_of(make_replay(std::move(other), ir::tuple({output}), on), ir::tuple({output}), {1e5}));
+    }
+  }
+}
+
+TEST(Verify, AcceptsThePlansThatEachFamilyOffers) {
+  const Node x = input(0, {1, 72, 64}, DType::BFloat16);
+  for (const char* name : {"cpu", "interp:sm_90a"}) {
+    expect_other_plans_right(softmax(input(0, {9, 300})), device(name));
+    expect_other_plans_right(
+        narrow(matmul(input(0, {72, 72}, DType::BFloat16), input(1, {72, 88}, DType::BFloat16)), DType::BFloat16),
+        device(name));
+    expect_other_plans_right(attention(x, input(1, {1, 72, 64}, DType::BFloat16), x, true), device(name));
+  }
+}
+
 TEST(Verify, DemandsEqualValuesOfAKernelThatOnlyMovesThem) {
   const KernelCheck check = report_of(transposed(input(0, {30, 20}))).kernels.at(0);
   EXPECT_EQ(check.mode, "exact");

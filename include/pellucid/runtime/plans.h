@@ -16,6 +16,9 @@ void pin_plans(const std::string& path);
 /// Writes all plans. The file is replaced whole or not at all.
 void save_plans(const std::string& path);
 
+/// Throws what save_plans() would, and writes nothing. Ask before a long search.
+void check_plans_path(const std::string& path);
+
 void clear_plans();
 
 /// For CompileOptions::plans.

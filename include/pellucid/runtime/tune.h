@@ -38,7 +38,7 @@ struct TuneReport {
 };
 
 struct TuneOptions {
-  /// Seconds. The round of candidates that is under way when they end is still checked.
+  /// Seconds. No round of candidates is begun that would end past them if it took as long as the last one.
   double budget = 60;
   /// Is told the share of the budget that is spent, and the kernel in hand, at least once for each candidate.
   /// Returning false ends the search, and keeps what it has found.
