@@ -115,6 +115,6 @@ def test_a_kernel_is_named_by_the_modules_and_ops_that_were_fused_into_it() -> N
 def test_a_large_tensor_is_sampled_where_it_lies(device: str) -> None:
     device = "cpu" if device.lower() == "interp" else device
     x = normal(4, 300, 1001, device=device)
-    [check] = pel.verify(lambda x: pel.reshape(x * 2, (1200, 1001)).T, x).kernels
+    [check] = pel.verify(lambda x: pel.reshape(x * 2, (1200, 1001)).T, x, budget=1e4).kernels
     assert check.status == "right"
     assert 0 < check.compared < check.elements == 1200 * 1001
