@@ -1,5 +1,7 @@
 #include "lower/fragments.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "pellucid/ir/build.h"
 #include "tile/builder.h"
@@ -26,6 +28,34 @@ OperandPlace place_of(const Node& tile, bool transposed) {
   if (tile.as<TileInfo>().space != Space::Shared) return {OperandPlace::Memory::Registers, transposed};
   return {OperandPlace::Memory::Shared, transposed, layout_of(tile).swizzle,
           pitch_of(tile) * size_of(tile.dtype()) % 16 == 0};
+}
+
+Node zeroed(const Node& registers) {
+  Nodes stores;
+  for (std::int64_t i = 0; i < registers.as<StorageInfo>().size; ++i)
+    stores.push_back(store(address(registers, i), vector_of(Nodes(registers.lanes(), constant(registers.dtype(), 0)))));
+  return block_of(stores);
+}
+
+/// The part of an Mma that one instruction is deep.
+struct Slice {
+  Nodes loads;
+  Nodes rows;
+  Nodes columns;
+};
+
+Node products_of(const Slice& slice, const Nodes& sums, const MatrixRow& row) {
+  const std::size_t width = slice.columns.size();
+  Nodes steps;
+  for (std::size_t i = 0; i < slice.rows.size(); ++i) {
+    for (std::size_t turn = 0; turn < width; ++turn) {
+      // Back and forth, so that neighbouring instructions always share an operand.
+      const std::size_t j = i % 2 == 0 ? turn : width - 1 - turn;
+      steps.push_back(statement(Op::FragmentMma, {sums[i * width + j], slice.rows[i], slice.columns[j]},
+                                MmaInfo{row.name, row.m, row.n, row.k}));
+    }
+  }
+  return block_of(steps);
 }
 
 }  // namespace
@@ -71,6 +101,26 @@ Node Fragments::lower(const Node& node, Nodes between) {
   return block_of(std::move(between));
 }
 
+bool Fragments::may_defer(const Node& product, const Node& body) const {
+  if (!product.is(Op::Mma) || !takes(product) || !is_constant(product[3], 1)) return false;
+  const auto is_shared = [](const Node& tile) { return tile.as<TileInfo>().space == Space::Shared; };
+  const auto uses_sums = [&](const Node& inner) { return std::ranges::count(find_all(inner, Op::Tile), product[0]) != 0; };
+  const MatrixRow& row = *of(product[0]).row;
+  return !row.opaque && product.as<MmaInfo>().k > row.k && is_shared(product[1]) && is_shared(product[2]) &&
+         std::ranges::count_if(body.sources(), uses_sums) == 1;
+}
+
+Node Fragments::around(const Node& loop, const std::function<Node()>& lower_loop) {
+  const Nodes& inner = loop[1].sources();
+  const auto product = std::ranges::find_if(inner, [&](const Node& each) { return may_defer(each, loop[1]); });
+  if (!loop[1].is(Op::Block) || product == inner.end()) return lower_loop();
+  deferred_.emplace(*product, Deferred());
+  const Node lowered = lower_loop();
+  const Deferred ends = std::move(deferred_.at(*product));
+  deferred_.erase(*product);
+  return block_of({block_of(ends.before), lowered, block_of(ends.after)});
+}
+
 Node Fragments::fragment(DType dtype, FragmentUse use, int rows, int columns) {
   return {Op::Fragment, dtype, {}, FragmentInfo{next_id_++, use, rows, columns}};
 }
@@ -101,19 +151,24 @@ Node Fragments::multiply(const Node& node, const Nodes& between) {
   Nodes steps;
   if (!is_constant(node[3], 1))
     steps.push_back(only_if(logical_not(node[3]), {fill(sums, constant(row.accumulator, 0))}));
+  std::vector<Slice> slices;
   for (int k = 0; k < whole.k; k += row.k) {
-    const Nodes rows = load(row, a, k, steps);
-    const Nodes columns = load(row, b, k, steps);
-    steps.insert(steps.end(), between.begin() + std::ssize(between) * k / whole.k,
-                 between.begin() + std::ssize(between) * (k + row.k) / whole.k);
-    for (int i = 0; i < sums.height; ++i) {
-      for (int turn = 0; turn < sums.width; ++turn) {
-        // Back and forth, so that neighbouring instructions always share an operand.
-        const int j = i % 2 == 0 ? turn : sums.width - 1 - turn;
-        steps.push_back(statement(Op::FragmentMma, {sums.fragments[i * sums.width + j], rows[i], columns[j]},
-                                  MmaInfo{row.name, row.m, row.n, row.k}));
-      }
-    }
+    Slice& slice = slices.emplace_back();
+    slice.rows = load(row, a, k, slice.loads);
+    slice.columns = load(row, b, k, slice.loads);
+  }
+  const auto count = std::ssize(slices);
+  const auto deferred = deferred_.find(node);
+  const bool lags = deferred != deferred_.end();
+  if (lags) {
+    const Slice& last = slices.back();
+    deferred->second = {{zeroed(last.rows[0][0]), zeroed(last.columns[0][0])}, {products_of(last, sums.fragments, row)}};
+  }
+  for (std::int64_t i = 0; i < count; ++i) {
+    steps.push_back(block_of(slices[i].loads));
+    steps.insert(steps.end(), between.begin() + std::ssize(between) * i / count,
+                 between.begin() + std::ssize(between) * (i + 1) / count);
+    steps.push_back(products_of(slices[lags ? (i + count - 1) % count : i], sums.fragments, row));
   }
   return block_of(steps);
 }

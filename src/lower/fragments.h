@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "lower/lanes.h"
@@ -18,6 +19,10 @@ class Fragments {
 
   /// An Mma's instructions are spread out by `between`, statements that may run at any time during it.
   Node lower(const Node& node, Nodes between = {});
+
+  /// A For that `lower_loop` lowers. Where it does nothing with an accumulator but add one product a round, the last
+  /// instructions of each round are left to the next. The unit then has work while that round's first loads run.
+  Node around(const Node& loop, const std::function<Node()>& lower_loop);
 
  private:
   struct Accumulator {
@@ -38,6 +43,13 @@ class Fragments {
     Node first;  ///< The subgroup's first row of a, or column of b.
   };
 
+  /// What a loop needs on each side, if it leaves part of a product to its next round.
+  struct Deferred {
+    Nodes before;
+    Nodes after;
+  };
+
+  [[nodiscard]] bool may_defer(const Node& product, const Node& body) const;
   [[nodiscard]] const Accumulator& of(const Node& tile) const { return accumulators_.at(tile.as<ir::TileInfo>().id); }
   Node fragment(DType dtype, ir::FragmentUse use, int rows, int columns);
   [[nodiscard]] Node fill(const Accumulator& sums, const Node& value) const;
@@ -48,6 +60,7 @@ class Fragments {
 
   const Context& context_;
   std::map<int, Accumulator> accumulators_;
+  ir::NodeMap<Deferred> deferred_;  ///< By Mma.
   int next_id_ = 0;
 };
 

@@ -53,15 +53,9 @@ class TileLowering {
       case Op::MmaWait:
         for (Node& source : sources) source = storage_.of(source);
         break;
+      case Op::For: return fragments_.around(node, [&] { return lower_inside(node, true); });
       case Op::Block:
-      case Op::For:
-      case Op::If:
-        branches_ += node.is(Op::Block) ? 0 : 1;
-        for (Node& source : sources) {
-          if (source.dtype() == DType::Void) source = lower(source, repeated || node.is(Op::For));
-        }
-        branches_ -= node.is(Op::Block) ? 0 : 1;
-        break;
+      case Op::If: return lower_inside(node, repeated);
       default: break;
     }
     return node.with_sources(std::move(sources));
@@ -75,6 +69,16 @@ class TileLowering {
   }
 
  private:
+  Node lower_inside(const Node& node, bool repeated) {
+    Nodes sources = node.sources();
+    branches_ += node.is(Op::Block) ? 0 : 1;
+    for (Node& source : sources) {
+      if (source.dtype() == DType::Void) source = lower(source, repeated);
+    }
+    branches_ -= node.is(Op::Block) ? 0 : 1;
+    return node.with_sources(std::move(sources));
+  }
+
   Node start_fetch(const Node& produce) {
     fetch_ = split_fetch(context_.simplify(lower(produce[1], true)), storage_, context_.target);
     fetch_branches_ = branches_;
