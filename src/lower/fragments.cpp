@@ -104,7 +104,9 @@ Node Fragments::lower(const Node& node, Nodes between) {
 bool Fragments::may_defer(const Node& product, const Node& body) const {
   if (!product.is(Op::Mma) || !takes(product) || !is_constant(product[3], 1)) return false;
   const auto is_shared = [](const Node& tile) { return tile.as<TileInfo>().space == Space::Shared; };
-  const auto uses_sums = [&](const Node& inner) { return std::ranges::count(find_all(inner, Op::Tile), product[0]) != 0; };
+  const auto uses_sums = [&](const Node& inner) {
+    return std::ranges::count(find_all(inner, Op::Tile), product[0]) != 0;
+  };
   const MatrixRow& row = *of(product[0]).row;
   return !row.opaque && product.as<MmaInfo>().k > row.k && is_shared(product[1]) && is_shared(product[2]) &&
          std::ranges::count_if(body.sources(), uses_sums) == 1;
@@ -162,7 +164,8 @@ Node Fragments::multiply(const Node& node, const Nodes& between) {
   const bool lags = deferred != deferred_.end();
   if (lags) {
     const Slice& last = slices.back();
-    deferred->second = {{zeroed(last.rows[0][0]), zeroed(last.columns[0][0])}, {products_of(last, sums.fragments, row)}};
+    deferred->second = {{zeroed(last.rows[0][0]), zeroed(last.columns[0][0])},
+                        {products_of(last, sums.fragments, row)}};
   }
   for (std::int64_t i = 0; i < count; ++i) {
     steps.push_back(block_of(slices[i].loads));

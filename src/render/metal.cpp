@@ -40,10 +40,10 @@ class MetalPrinter final : public Printer {
       parameters.push_back(fmt::format("{0}device {1}* p{2} [[buffer({2})]]", is_written(buffer) ? "" : "const ",
                                        type_name(buffer.type()), buffer.number()));
     }
-    parameters.insert(parameters.end(),
-                      {fmt::format("constant i64* scalars [[buffer({})]]", program().buffers.size()),
-                       "threadgroup char* local [[threadgroup(0)]]", "uint block [[threadgroup_position_in_grid]]",
-                       "uint member [[thread_index_in_threadgroup]]"});
+    // The one threadgroup argument gets index 0 without an attribute.
+    parameters.insert(parameters.end(), {fmt::format("constant i64* scalars [[buffer({})]]", program().buffers.size()),
+                                         "threadgroup char* local", "uint block [[threadgroup_position_in_grid]]",
+                                         "uint member [[thread_index_in_threadgroup]]"});
     const std::string instructions = body();
     return fmt::format("{}{}\n[[max_total_threads_per_threadgroup({})]]\nkernel void {}(\n    {}) {{\n{}}}\n", kOpening,
                        prelude(), program().threads, program().name, joined(parameters, ",\n    "), instructions);

@@ -89,7 +89,9 @@ std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const T
   constexpr std::int64_t kStep = 32;
   const std::int64_t tiles =
       std::max<std::int64_t>(size.stack * divide_up(size.m, kTile) * divide_up(size.n, kTile), 1);
-  std::int64_t parts = std::min({2 * std::int64_t{target.processors} / tiles, kMostShares, size.k / kLeastShare});
+  // A matrix unit is through a short share sooner than the second kernel starts.
+  const std::int64_t least = row.scope == MatrixScope::Subgroup ? 4 * kLeastShare : kLeastShare;
+  std::int64_t parts = std::min({2 * std::int64_t{target.processors} / tiles, kMostShares, size.k / least});
   while (parts > 1 && size.k % (parts * kStep) != 0) --parts;
   return size.k / std::max<std::int64_t>(parts, 1);
 }

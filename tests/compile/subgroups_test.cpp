@@ -93,7 +93,7 @@ TEST_P(Sm80, ProductsAreFedInTheBackgroundAndSpillNothing) {
 
 TEST(Subgroups, EveryShareOfADeepProductRunsOnTheUnit) {
   for (const char* name : {"sm_80", "metal", "vulkan"}) {
-    const Node product = ops::matmul(input(0, Float16, {64, 16384}), input(1, Float16, {16384, 96}));
+    const Node product = ops::matmul(input(0, Float16, {64, 65536}), input(1, Float16, {65536, 96}));
     const Compiled compiled = compile(tuple({product}), target_named(name));
     ASSERT_EQ(compiled.launches.size(), 2) << name;
     const Program& shares = compiled.kernels[compiled.launches[0].kernel].program;

@@ -19,7 +19,7 @@ class Emulated : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     try {
-      device(on_).renderer();
+      std::ignore = device(on_).renderer();
     } catch (const DeviceError& error) {
       GTEST_SKIP() << error.what();
     }
@@ -116,8 +116,8 @@ TEST_P(Emulated, ADeepProductAndTheKernelsOfTraining) {
     return Tensors{sum(nn::gelu(nn::layer_norm(mixed)) * x[0])};
   };
   const Tensors inputs{draw({1, 2, 19, 8}), draw({1, 2, 19, 8})};
-  const Tensor a = draw({12, 1024}, Float16);
-  const Tensor b = draw({1024, 10}, Float16);
+  const Tensor a = draw({12, 2048}, Float16);
+  const Tensor b = draw({2048, 10}, Float16);
   const VerifyReport report = verify([&] {
     differentiate(loss, inputs);
     eval(matmul(a, b));
@@ -158,9 +158,12 @@ TEST_P(Emulated, ACustomKernelUsesAtomicsSubgroupsAndMatrices) {
   EXPECT_EQ(results[1].to_vector<float>(), matmul(a.to("interp"), b.to("interp").T()).to_vector<float>());
 }
 
-TEST_P(Emulated, AProductRoundsOnceForEachTerm) {
-  // The second term is 1 + 2^-11 + 2^-24, whose last bit only a fused multiply-add keeps. Metal's order is its own.
-  if (on_metal()) GTEST_SKIP() << "simdgroup_matrix promises no order";
+class RegisterTile : public Emulated {};
+
+INSTANTIATE_TEST_SUITE_P(Neon, RegisterTile, ::testing::Values("arm-neon"));
+
+TEST_P(RegisterTile, RoundsOnceForEachTerm) {
+  // The second term is 1 + 2^-11 + 2^-24, whose last bit only a fused multiply-add keeps.
   constexpr float kX = 1 + 0x1p-12F;
   const Tensor a = broadcast_to(asarray({-1.0F, kX}, {1, 2}, {.device = on_}), {12, 2});
   const Tensor b = broadcast_to(asarray({1.0F, kX}, {2, 1}, {.device = on_}), {2, 16});

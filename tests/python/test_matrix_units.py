@@ -151,7 +151,7 @@ def test_attention_and_its_gradients_at_any_length_under_a_bias(nvidia):
 
 
 def test_a_deep_product_is_split_and_keeps_its_epilogue(unit):
-    x, w, bias = draw("float16", (18, 1024), (20, 1024), (20,))
+    x, w, bias = draw("float16", (18, 2048), (20, 2048), (20,))
 
     def ours():
         result = pel.nn.relu(pel.nn.linear(*(upload(each, unit) for each in (x, w, bias))))
