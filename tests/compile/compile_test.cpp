@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backends/cuda/nvrtc.h"
+#include "ops/attention.h"
 #include "ops/contraction.h"
 #include "ops/movement.h"
 #include "ops/neural.h"

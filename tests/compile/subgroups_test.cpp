@@ -6,10 +6,9 @@
 
 #include "backends/cuda/nvrtc.h"
 #include "grad/backward.h"
+#include "ops/attention.h"
 #include "ops/calls.h"
 #include "ops/contraction.h"
-#include "ops/movement.h"
-#include "ops/neural.h"
 #include "pellucid/base/error.h"
 #include "pellucid/compile/compile.h"
 #include "pellucid/ir/build.h"
