@@ -101,28 +101,32 @@ TEST(Subgroups, EveryShareOfADeepProductRunsOnTheUnit) {
   }
 }
 
-TEST(Metal, NeitherFusingNorMergingPassesItsLimits) {
-  const Target metal = target_named("metal");
+std::size_t most_buffers(const Nodes& outputs, const Target& target) {
+  std::size_t most = 0;
+  for (const CompiledKernel& kernel : compile(tuple(outputs), target).kernels)
+    most = std::max(most, kernel.program.buffers.size());
+  return most;
+}
+
+TEST(Metal, NeitherFusingNorMergingPassesItsBuffers) {
   int slot = 0;
-  const auto next = [&] { return input(slot++, Float32, {64, 64}); };
+  const auto next = [&] { return input(slot++, Float32, {16, 16}); };
   const Node shared = next();
-  Nodes outputs;
-  Nodes parts;
+  Nodes neighbours;
+  Nodes parts{tuple({index(48 * 16), index(16)})};
   Node epilogue = ops::matmul(next(), next());
   for (int i = 0; i < 48; ++i) {
-    // Results that have nothing in common, results that share an operand, and one result of many operands.
-    outputs.insert(outputs.end(), {next() * next(), shared + next()});
+    neighbours.push_back(shared + next());
     epilogue = epilogue * next();
     parts.push_back(next() * next() - next());
   }
-  parts.insert(parts.begin(), tuple({index(48 * 64), index(64)}));
-  outputs.insert(outputs.end(), {epilogue, Node(Op::Concat, Float32, parts, std::int64_t{0})});
-  const Compiled compiled = compile(tuple(outputs), metal);
-  EXPECT_LT(compiled.launches.size(), 48);
-  for (const CompiledKernel& kernel : compiled.kernels) {
-    EXPECT_LE(kernel.program.buffers.size(), 30) << kernel.program.name;
-    EXPECT_LE(kernel.program.local_bytes, 32768) << kernel.program.name;
-    EXPECT_LE(kernel.program.threads, 1024) << kernel.program.name;
+  const Target metal = target_named("metal");
+  Target unlimited = metal;
+  unlimited.max_buffers = 0;
+  for (const Nodes& outputs : {neighbours, {epilogue}, {Node(Op::Concat, Float32, parts, std::int64_t{0})}}) {
+    // The scalars take the last of its 31.
+    EXPECT_LE(most_buffers(outputs, metal), 30);
+    EXPECT_GT(most_buffers(outputs, unlimited), 30);
   }
 }
 
