@@ -14,6 +14,7 @@
 #include <csignal>
 #include <system_error>
 
+#include "base/abandoning.h"
 #include "base/fail.h"
 #include "pellucid/base/switches.h"
 
@@ -25,6 +26,21 @@ std::string absolute(const std::string& path) {
   std::string here(PATH_MAX, '\0');
   if (path.starts_with('/') || getcwd(here.data(), here.size()) == nullptr) return path;
   return here.substr(0, here.find('\0')) + "/" + path;
+}
+
+/// Gives the child's status. It ends the child if this thread's work is abandoned meanwhile.
+int wait_for(pid_t child) {
+  constexpr useconds_t kPause = 2000;
+  int status = 0;
+  for (bool watching = may_be_abandoned();;) {
+    const pid_t ended = waitpid(child, &status, watching ? WNOHANG : 0);
+    if (ended > 0 || (ended < 0 && errno != EINTR)) return status;
+    if (watching && is_abandoned()) {
+      kill(child, SIGTERM);
+      watching = false;
+    }
+    if (watching) usleep(kPause);
+  }
 }
 
 }  // namespace
@@ -148,9 +164,7 @@ Finished run_program(const std::vector<std::string>& arguments, const std::strin
   posix_spawn_file_actions_destroy(&actions);
   if (refused != 0) return {.failed = true, .output = std::generic_category().message(refused)};
 
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
+  const int status = wait_for(child);
   Finished result{.failed = status != 0, .output = read_all(output).value_or("")};
   if (WIFSIGNALED(status)) result.output += fmt::format("killed by signal {}", WTERMSIG(status));
   return result;

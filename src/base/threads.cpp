@@ -5,15 +5,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
+#include <ctime>
 #include <exception>
 #include <fstream>
 #include <memory>
 #include <sstream>
 #include <vector>
 
+#include "base/abandoning.h"
 #include "base/fail.h"
 #include "base/thread.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/base/switches.h"
 
 namespace pellucid {
@@ -97,6 +101,16 @@ int affinity_processors() {
   return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
 }
 
+/// False if the thread still runs after a few hundredths of a second.
+bool join_soon(pthread_t thread) {
+  constexpr long kSecond = 1'000'000'000;
+  timespec limit{};
+  clock_gettime(CLOCK_REALTIME, &limit);
+  limit.tv_nsec += kSecond / 40;
+  limit = {limit.tv_sec + limit.tv_nsec / kSecond, limit.tv_nsec % kSecond};
+  return pthread_timedjoin_np(thread, nullptr, &limit) != ETIMEDOUT;
+}
+
 }  // namespace
 
 std::optional<int> cgroup_processors(const std::string& membership, const std::string& root) {
@@ -170,8 +184,10 @@ std::optional<pthread_t> start_thread(std::function<void()> body) {
 void run_in_parallel(std::size_t count, int threads, const std::function<void(std::size_t)>& work) {
   std::vector<std::exception_ptr> errors(count);
   std::atomic<std::size_t> next{0};
+  std::atomic<bool> abandoned{false};
   const auto drain = [&] {
-    for (std::size_t i = next++; i < count; i = next++) {
+    const WorkingFor caller(abandoned);
+    for (std::size_t i = next++; i < count && !abandoned; i = next++) {
       try {
         work(i);
       } catch (...) {
@@ -187,7 +203,18 @@ void run_in_parallel(std::size_t count, int threads, const std::function<void(st
     if (const auto thread = start_thread(drain)) started.push_back(*thread);
   }
   if (started.empty()) drain();
-  for (const pthread_t thread : started) pthread_join(thread, nullptr);
+  // Also after the last join: a terminal's Ctrl-C kills compilers too, and their failure is not the cause.
+  std::exception_ptr interrupt;
+  for (std::size_t joined = 0; joined < started.size();) {
+    if (join_soon(started[joined])) ++joined;
+    try {
+      if (!abandoned) check_interrupt();
+    } catch (...) {
+      interrupt = std::current_exception();
+      abandoned = true;
+    }
+  }
+  if (interrupt) std::rethrow_exception(interrupt);
   for (const auto& error : errors) {
     if (error) std::rethrow_exception(error);
   }

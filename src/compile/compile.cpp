@@ -8,6 +8,7 @@
 #include "compile/estimates.h"
 #include "compile/requirements.h"
 #include "lower/lower.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/spec/stages.h"
@@ -37,6 +38,7 @@ Decision index_width(const Program& program) {
 }
 
 void note(const CompileOptions& options, std::string_view pass, const Spec& spec, const Node& root) {
+  check_interrupt();
   if (options.after_pass) options.after_pass(pass, root);
   type_verify(spec, root, pass);
 }

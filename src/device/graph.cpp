@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "device/counting.h"
+#include "pellucid/base/interrupts.h"
 
 namespace pellucid {
 namespace {
@@ -79,7 +80,10 @@ void LaunchGraph::launch_pending() {
   if (NativeGraph* native = recording_of_pending()) {
     native->launch();
   } else {
-    for (const std::size_t i : pending_) steps_[i].program->loaded().launch(steps_[i].call);
+    for (const std::size_t i : pending_) {
+      if (i != 0 && i <= last_interruptible_) check_interrupt();
+      steps_[i].program->loaded().launch(steps_[i].call);
+    }
   }
   counting::kernels_launched += pending_.size();
   pending_.clear();

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "base/fail.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/base/switches.h"
 
 namespace pellucid::models {
@@ -69,6 +70,18 @@ struct Transfer {
     } catch (...) {
       transfer->error = std::current_exception();
       return 0;
+    }
+  }
+
+  /// libcurl calls it about once a second also while nothing arrives.
+  static int progress(void* self, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_off_t /*to_send*/,
+                      curl_off_t /*sent*/) {
+    try {
+      check_interrupt();
+      return 0;
+    } catch (...) {
+      static_cast<Transfer*>(self)->error = std::current_exception();
+      return 1;
     }
   }
 
@@ -151,6 +164,9 @@ HttpResponse send(const HttpRequest& request) {
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEFUNCTION, &Transfer::callback<&Transfer::take_body>);
   set(CURLOPT_WRITEDATA, &transfer);
+  set(CURLOPT_XFERINFOFUNCTION, &Transfer::progress);
+  set(CURLOPT_XFERINFODATA, &transfer);
+  set(CURLOPT_NOPROGRESS, 0L);
   for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
     if (const auto bundle = text_switch(name)) set(CURLOPT_CAINFO, bundle->c_str());
   }

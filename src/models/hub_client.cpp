@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/base/switches.h"
 
 namespace pellucid::models {
@@ -72,8 +73,10 @@ bool may_pass(const HttpResponse& response) {
 /// Waits as long as the hub asks, up to a minute, or twice as long as after the try before.
 void wait_after(const HttpResponse& response, int failed_tries) {
   const std::optional<std::uint64_t> asked = number_in(response.header("retry-after"));
-  std::this_thread::sleep_for(std::chrono::milliseconds(asked ? std::min<std::uint64_t>(*asked, 60) * 1000
-                                                              : std::uint64_t{125} << failed_tries));
+  const std::chrono::milliseconds wait(asked ? std::min<std::uint64_t>(*asked, 60) * 1000
+                                             : std::uint64_t{125} << failed_tries);
+  for (const auto end = Clock::now() + wait; Clock::now() < end; check_interrupt())
+    std::this_thread::sleep_for(std::chrono::milliseconds(25));
 }
 
 /// A bar on a terminal, and one line elsewhere. Small files show nothing.

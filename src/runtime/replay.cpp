@@ -178,6 +178,7 @@ std::unique_ptr<Frame, Replay::Return> Replay::take_frame() const {
   }
   auto frame = std::make_unique<Frame>(Frame{.graph = LaunchGraph(*device_), .values = formulas_.initial()});
   for (const Launch& launch : plan_->launches) frame->graph.add_kernel(kernels_.at(launch.kernel).program);
+  frame->graph.allow_interrupts_until(first_overwrite_);
   frame->memory.resize(plan_->buffers.size());
   frame->capacities.resize(region_bytes_.size());
   frame->offsets.resize(region_bytes_.size());

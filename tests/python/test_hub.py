@@ -3,8 +3,11 @@
 import hashlib
 import http.server
 import os
+import signal
 import subprocess
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -277,3 +280,16 @@ def test_a_large_download_is_announced_on_standard_error(hub: Hub, tmp_path: Pat
     result = run_program("generate", NAME, "--prompt", "a", "--max-tokens", 0)
     assert (result.returncode, result.stdout) == (0, "\n")
     assert result.stderr.startswith("Downloading tokenizer.json (5 MB)\n")
+
+
+def test_ctrl_c_ends_a_stalled_download_and_the_next_resumes(hub: Hub) -> None:
+    hub.body_faults = ["stall"]
+    command = [sys.executable, "-c", f"import pellucid; pellucid.Tokenizer.load({NAME!r})"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert hub.stalled.wait(60)
+        time.sleep(0.2)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=50)[1]
+    assert len(hub.downloads("tokenizer.json")) == 1
+    pel.Tokenizer.load(NAME)
+    assert hub.downloads("tokenizer.json")[-1] == f"bytes={LARGE}-"

@@ -39,6 +39,9 @@ class LaunchGraph {
   void set_blocks(std::size_t step, std::int64_t blocks) { assign(steps_.at(step), steps_[step].call.blocks, blocks); }
   [[nodiscard]] std::int64_t blocks(std::size_t step) const { return steps_.at(step).call.blocks; }
 
+  /// A replay may be interrupted before any step up to this one, since those before it leave nothing that matters.
+  void allow_interrupts_until(std::size_t step) { last_interruptible_ = step; }
+
   /// Queues the steps from `begin` up to `end`, without waiting.
   void replay(std::size_t begin, std::size_t end);
   void replay() { replay(0, size()); }
@@ -75,6 +78,7 @@ class LaunchGraph {
   std::vector<Step> steps_;
   std::vector<Run> runs_;  ///< The most recently used is last.
   std::vector<std::size_t> pending_;
+  std::size_t last_interruptible_ = 0;
 };
 
 }  // namespace pellucid

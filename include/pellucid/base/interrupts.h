@@ -1,0 +1,14 @@
+#pragma once
+
+/// Lets a program abandon long work, as Python does on Ctrl-C.
+namespace pellucid {
+
+/// `check` is called often, on the thread that asked for the work: while it compiles or downloads, and between the
+/// launches of a call until that first writes one of its inputs. What it throws reaches the caller, and no tensor has
+/// changed. It must be quick and must not use Pellucid. Null turns it off.
+void set_interrupt_check(void (*check)());
+
+/// Calls that check. On a thread of run_in_parallel(), it throws once the caller's check has.
+void check_interrupt();
+
+}  // namespace pellucid
