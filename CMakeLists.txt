@@ -5,6 +5,10 @@ option(PELLUCID_BUILD_CLI "Build the pellucid program" ${PROJECT_IS_TOP_LEVEL})
 option(PELLUCID_BUILD_PYTHON "Build the Python module, for the interpreter in Python_EXECUTABLE" OFF)
 option(PELLUCID_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -31,7 +35,7 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 12.2)
 endif()
 
 file(GLOB_RECURSE PELLUCID_CORE_SOURCES CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/formats/*.cpp src/models/*.cpp src/onnx/*.cpp)
+file(GLOB PELLUCID_MODEL_SOURCES CONFIGURE_DEPENDS src/export/*.cpp src/formats/*.cpp src/models/*.cpp src/onnx/*.cpp)
 list(REMOVE_ITEM PELLUCID_CORE_SOURCES ${PELLUCID_MODEL_SOURCES})
 
 # pellucid::core is the compiler, the runtime and Tensor.
@@ -50,7 +54,7 @@ set_source_files_properties(${PELLUCID_VULKAN_SOURCES} PROPERTIES
 
 set_source_files_properties(src/runtime/explain.cpp PROPERTIES COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")
 
-# pellucid::pellucid adds files and models. It opens libcurl at run time and prefers archives of the other
+# pellucid::pellucid adds files, models and export. It opens libcurl at run time and prefers archives of the other
 # libraries, so that a program starts on a machine that has none of them.
 find_package(nlohmann_json REQUIRED)
 find_path(PELLUCID_CURL_HEADERS curl/curl.h REQUIRED)
@@ -70,14 +74,21 @@ target_link_libraries(pellucid
     ${PELLUCID_PCRE2} ${PELLUCID_UTF8PROC} ${CMAKE_DL_LIBS})
 # Inside a shared library, their symbols must not meet those of another copy in the process.
 target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8proc.a)
+include(cmake/export-runtime.cmake)
 
-# For find_package(pellucid).
+# For find_package(pellucid). Until 1.0, each minor version may break the interface.
 include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+set_target_properties(pellucid pellucid_core PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} INSTALL_RPATH $ORIGIN
+  DEFINE_SYMBOL "")
+write_basic_package_version_file(pellucid-config-version.cmake COMPATIBILITY SameMinorVersion)
 set_target_properties(pellucid_core PROPERTIES EXPORT_NAME core)
 install(TARGETS pellucid pellucid_core EXPORT pellucid-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/pellucid TYPE INCLUDE)
 install(EXPORT pellucid-targets NAMESPACE pellucid:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/pellucid)
-install(FILES cmake/pellucid-config.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/pellucid)
+install(FILES cmake/pellucid-config.cmake ${PROJECT_BINARY_DIR}/pellucid-config-version.cmake
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/pellucid)
 
 if(PELLUCID_BUILD_CLI)
   add_subdirectory(cli)

@@ -29,12 +29,14 @@ def main() -> None:
 
     import cpu_training
     import decode
+    import exported_models
     import llama_cpp
     import onnx_models
     import pellucid as pel
     import single_kernels as kernels
     import sm_80
     import torch
+    import torch_compile
     from timing import HEADER
 
     cases = {
@@ -43,6 +45,8 @@ def main() -> None:
     if options.device != "vulkan":
         cases["decode"] = functools.partial(decode.run, options.device)
         cases |= onnx_models.cases(options.device)
+        cases["export"] = functools.partial(exported_models.run, options.device)
+        cases["compile"] = functools.partial(torch_compile.run, options.device)
     if options.device == "cpu":
         cases |= cpu_training.CASES | {"llama_cpp": llama_cpp.run}
     if options.device == "cuda":

@@ -44,6 +44,7 @@ Command explain_command();
 Command verify_command();
 Command tune_command();
 Command compile_command();
+Command export_command();
 Command devices_command();
 Command cache_command();
 

@@ -13,8 +13,8 @@ constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
 
 std::vector<Command> all_commands() {
-  return {generate_command(), run_command(),     bench_command(),   explain_command(), verify_command(),
-          tune_command(),     compile_command(), devices_command(), cache_command()};
+  return {generate_command(), run_command(),     bench_command(),  explain_command(), verify_command(),
+          tune_command(),     compile_command(), export_command(), devices_command(), cache_command()};
 }
 
 void declare(CLI::App& parser, const Option& option) {

@@ -3,9 +3,11 @@
 /// Everything that a program needs to build and run models. The compiler's own headers are included one by one.
 
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/device/counters.h"
+#include "pellucid/export/export.h"
 #include "pellucid/formats/npy.h"
 #include "pellucid/formats/safetensors.h"
 #include "pellucid/models/model.h"

@@ -8,6 +8,7 @@ from pellucid import custom, models, nn, onnx, optim, random
 from pellucid._core import *
 from pellucid._core import __version__
 from pellucid._explain import explain, forbid_compilation, profile
+from pellucid._export import export
 from pellucid._files import save
 from pellucid._gradients import autocast, checkpoint, custom_gradient, grad, stop_gradient, value_and_grad
 from pellucid._jit import Jitted, eval, jit, numerics

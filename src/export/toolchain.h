@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,9 +15,15 @@ struct SourceFile {
   std::vector<std::string> flags;  ///< Beyond those of every file. Only a name that ends in ".c" is compiled.
 };
 
-/// The target as the device or this machine's processor describes it, if it is theirs, since plans depend on what they
-/// measure. Throws ValueError for one that cannot be exported to.
-Target export_target(const std::string& name, const Device& device);
+/// A target, with the plans that are pinned for it.
+struct Machine {
+  Target target;
+  std::map<std::string, std::string> plans;
+};
+
+/// As the function's own device or this machine's processor describes the target, if it is theirs, since plans depend
+/// on what they measure. Throws ValueError for one that cannot be exported to.
+Machine machine_for(const std::string& name, const Device& own, const Numerics& numerics);
 
 /// The kernels of one target as files for a C compiler.
 struct KernelCode {

@@ -24,7 +24,7 @@ struct Sources {
 };
 
 /// Compiles the call for a target, and defines its pel_variant as `prefix`.
-void add_variant(const BoundGraph& call, const Interface& interface, const Target& target, const std::string& prefix,
+void add_variant(const BoundGraph& call, const Interface& interface, const Machine& machine, const std::string& prefix,
                  Sources& sources);
 
 }  // namespace pellucid::exporting

@@ -144,8 +144,8 @@ void Runner::check(const Tensor& ids, const Size& start, const CallOptions& opti
   if (differ(batch, cache->batch())) {
     fail<ValueError>("model: the ids are a batch of {}, and the cache one of {}", to_string(batch), cache->batch());
   }
-  if (end.min() > cache->max_length()) {
-    fail<ValueError>("model: {} tokens do not fit a cache whose max_length is {}", to_string(end), cache->max_length());
+  if (const std::int64_t room = layer.shape(3).max(); end.min() > room) {
+    fail<ValueError>("model: {} tokens do not fit a cache whose max_length is {}", to_string(end), room);
   }
 }
 

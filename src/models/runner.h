@@ -20,6 +20,8 @@ class Runner {
   DType dtype() const { return weights_.front().tensor.dtype(); }
 
   Cache new_cache(std::int64_t batch, std::int64_t max_length) const;
+  static Cache cache_over(Tensors layers) { return Cache(std::move(layers)); }
+  static Tensors& layers_of(Cache& cache) { return cache.layers_; }
 
   /// The sampler's next token or, without one, all logits.
   Tensor run(const Tensor& ids, Sampler* sampler, const CallOptions& options) const;

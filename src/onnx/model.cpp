@@ -8,13 +8,12 @@
 #include "onnx/replayer.h"
 #include "ops/calls.h"
 #include "pellucid/tensor/creation.h"
-#include "pellucid/tensor/jit.h"
 
 namespace pellucid::onnx {
 namespace {
 
 /// The axes of the inputs that may vary. Those that `dims` fixes become numbers in `inputs`.
-std::vector<JitOptions::Axis> dynamic_axes(std::vector<ValueInfo>& inputs, const std::vector<Dim>& dims) {
+std::vector<JitOptions::Axis> open_axes(std::vector<ValueInfo>& inputs, const std::vector<Dim>& dims) {
   std::vector<JitOptions::Axis> axes;
   std::vector<std::string> names;
   for (int i = 0; i < std::ssize(inputs); ++i) {
@@ -70,7 +69,7 @@ struct Model::State {
   State(const std::string& path, const LoadOptions& options)
       : device(zeros({}, {.device = options.device}).device()),
         graph(read_model(path, device)),
-        dynamic(dynamic_axes(graph.inputs, options.dims)),
+        dynamic(open_axes(graph.inputs, options.dims)),
         segments{.name = path} {}
 
   [[nodiscard]] Tensors ordered(const NamedTensors& given) const {
@@ -143,6 +142,7 @@ NamedTensors Model::operator()(const NamedTensors& inputs) const {
 const std::vector<ValueInfo>& Model::inputs() const { return state_->graph.inputs; }
 const std::vector<ValueInfo>& Model::outputs() const { return state_->graph.outputs; }
 const std::string& Model::device() const { return state_->device; }
+const std::vector<JitOptions::Axis>& Model::dynamic_axes() const { return state_->dynamic; }
 
 Model load(const std::string& path, const LoadOptions& options) {
   if (is_capturing()) fail<ValueError>("onnx::load: load the model outside the jitted function");

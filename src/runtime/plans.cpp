@@ -164,6 +164,18 @@ std::map<std::string, std::string> plans_for(const Device& device, const Numeric
   return plans;
 }
 
+std::map<std::string, std::string> plans_for_target(const std::string& target, const Numerics& numerics) {
+  const std::string middle = fmt::format("; {} on ", target);
+  const std::string policy = text_of(numerics);
+  std::map<std::string, std::string> plans;
+  Table& all = table();
+  const std::lock_guard lock(all.mutex);
+  for (const auto& [key, entry] : all.entries) {
+    if (key[1] == policy && key[0].find(middle) != std::string::npos) plans.emplace(key[2], entry.plan);
+  }
+  return plans;
+}
+
 void remember_plan(const Device& device, const Numerics& numerics, const CompiledKernel& kernel,
                    const std::string& plan) {
   const Key key{text_of(device), text_of(numerics), kernel.key};

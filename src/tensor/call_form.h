@@ -26,7 +26,8 @@ struct CallForm {
   std::vector<Argument> arguments;
   std::vector<int> slots;  ///< For each Param of the graph, its argument, or -1 for a tensor that is not one.
   std::vector<Output> outputs;
-  std::map<std::string, ir::Node> hoisted;  ///< What the graph's own float symbols stand for.
+  std::map<std::string, ir::Node> hoisted;           ///< What the graph's own float symbols stand for.
+  std::map<std::string, ir::Node> captured_numbers;  ///< The present value of each one's symbol.
   std::vector<ops::Assumption> assumptions;
   bool precomputes = false;  ///< The replay does the work on captured tensors once.
 };

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "pellucid/device/backend.h"
 #include "tensor/builder.h"
+#include "tensor/call_form.h"
 #include "tensor/canonical.h"
 #include "tensor/evaluate.h"
 
@@ -126,6 +127,7 @@ Node Replay::hoist_scalars(const Node& graph) {
     if (!is_hoisted(node) && !node.is(Op::Symbol)) return node.with_sources(std::move(sources));
     const std::string name = is_hoisted(node) ? fmt::format("_f{}", bindings_.size()) : node.as<ir::SymbolInfo>().name;
     bindings_.emplace_back(name, scalars_.add(node));
+    if (is_hoisted(node)) hoisted_.emplace(name, node);
     return is_hoisted(node) ? Node(Op::Symbol, node.dtype(), {}, ir::SymbolInfo{name}) : node;
   };
   return ir::transform(graph, visit, [&](const Node& node) { return !is_hoisted(node); });
@@ -356,12 +358,32 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
   return Outcome::Done;
 }
 
+CallForm Replay::form_of(Arguments arguments, const Call& call) const {
+  const auto argument_of = [&](int variable) { return variable < 0 ? -1 : trace_.variables[variable].argument; };
+  CallForm form{.graph = graph_, .hoisted = hoisted_, .assumptions = trace_.assumptions};
+  form.precomputes = precomputed_ != nullptr;
+  for (std::size_t i = 0; i < argument_count_; ++i)
+    form.arguments.push_back({arguments[i].position, trace_.variables[i].stand_in.node});
+  for (const Input& input : inputs_) form.slots.push_back(argument_of(input.variable));
+  const std::size_t results = outputs_.size() - written_.size();
+  for (std::size_t i = 0; i < outputs_.size(); ++i)
+    form.outputs.push_back({outputs_[i].buffer, i >= results, i >= results ? argument_of(written_[i - results]) : -1});
+  form.outputs.resize(form.outputs.size() + integer_results_.size());
+  for (const Source& source : sources_) {
+    if (argument_of(source.variable) >= 0) continue;
+    form.captured_numbers.emplace(source.symbol.as<ir::SymbolInfo>().name,
+                                  ir::constant(source.symbol.dtype(), call.registers[source.target]));
+  }
+  return form;
+}
+
 Replay::Outcome Replay::bind(Arguments arguments, BoundGraph& graph) const {
   Call call;
   const Outcome outcome = prepare(arguments, call);
   Precomputed::Program program{graph_, nullptr, origins_};
   if (precomputed_ && outcome == Outcome::Done) program = *precomputed_->complete(call.inputs, call.exposed);
   graph = {program.graph, device_, options_, std::move(call.inputs), std::move(call.bindings), program.origins};
+  if (outcome == Outcome::Done) graph.form = std::make_shared<CallForm>(form_of(arguments, call));
   return outcome;
 }
 

@@ -72,6 +72,7 @@ class Replay {
   void check(Call& call) const;
   [[nodiscard]] Contents contents_for(const Output& output, const Call& call,
                                       const std::vector<BufferPtr>& buffers) const;
+  [[nodiscard]] CallForm form_of(Arguments arguments, const Call& call) const;
 
   Trace trace_;
   std::string name_;
@@ -84,6 +85,7 @@ class Replay {
   std::vector<int> assumptions_;
   std::vector<int> integer_results_;
   std::vector<std::pair<std::string, int>> bindings_;
+  std::map<std::string, ir::Node> hoisted_;
 
   Device* device_ = nullptr;
   ir::Node graph_;

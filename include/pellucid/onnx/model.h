@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "pellucid/tensor/tensor.h"
+#include "pellucid/tensor/jit.h"
 
 namespace pellucid::onnx {
 
@@ -43,6 +43,8 @@ class Model {
   [[nodiscard]] const std::vector<ValueInfo>& inputs() const;
   [[nodiscard]] const std::vector<ValueInfo>& outputs() const;
   [[nodiscard]] const std::string& device() const;
+  /// The axes of the inputs that may vary, with their bounds.
+  [[nodiscard]] const std::vector<JitOptions::Axis>& dynamic_axes() const;
 
  private:
   friend Model load(const std::string& path, const LoadOptions& options);

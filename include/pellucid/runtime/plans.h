@@ -23,5 +23,7 @@ void clear_plans();
 
 /// For CompileOptions::plans.
 std::map<std::string, std::string> plans_for(const Device& device, const Numerics& numerics);
+/// The same for a target that no device here has, from whichever machines with that target they were tuned on.
+std::map<std::string, std::string> plans_for_target(const std::string& target, const Numerics& numerics);
 
 }  // namespace pellucid

@@ -10,6 +10,8 @@
 /// Where tensors meet the runtime: for tools, and for exchanging memory with other libraries.
 namespace pellucid {
 
+struct CallForm;
+
 /// A graph with everything that a run of it needs: `make_executable(outputs, *device, options)->run(inputs, bindings)`.
 /// Tensors still hold the inputs, so whoever runs it must copy the donated ones first.
 struct BoundGraph {
@@ -19,6 +21,7 @@ struct BoundGraph {
   std::vector<BufferPtr> inputs;
   ir::Bindings bindings;
   std::shared_ptr<const Origins> origins;  ///< Null unless the graph was captured.
+  std::shared_ptr<const CallForm> form;    ///< Likewise. It is for `export_function`.
 };
 
 /// Runs the graph on copies of the inputs that it writes, waits, and drops the results.

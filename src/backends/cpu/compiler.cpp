@@ -21,31 +21,39 @@ std::string first_line(const std::string& text) { return text.substr(0, text.fin
 
 }  // namespace
 
+std::vector<InstructionSet> known_instruction_sets() {
+  return {
+#ifdef __x86_64__
+      {"x86-avx512", {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mbmi2"}},
+      {"x86-avx2", {"-mavx2", "-mfma", "-mf16c", "-mbmi2"}},
+#elif defined(__aarch64__)
+      {"arm-neon", {}},
+#endif
+      {"generic", {}}};
+}
+
 std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets;
+  std::vector<InstructionSet> sets = known_instruction_sets();
 #ifdef __x86_64__
   __builtin_cpu_init();
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c") &&
                     __builtin_cpu_supports("bmi2");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(
-        {"x86-avx512", {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mbmi2"}});
-  }
-  if (avx2) sets.push_back({"x86-avx2", {"-mavx2", "-mfma", "-mf16c", "-mbmi2"}});
-#elif defined(__aarch64__)
-  sets.push_back({"arm-neon", {}});
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  std::erase_if(sets, [&](const InstructionSet& set) {
+    return (set.target == "x86-avx512" && !avx512) || (set.target == "x86-avx2" && !avx2);
+  });
 #endif
-  sets.push_back({"generic", {}});
   return sets;
 }
 
+std::vector<std::string> code_flags() {
+  return {"-O2", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"};
+}
+
 CCompiler::CCompiler(std::string program, InstructionSet instructions)
-    : program_(std::move(program)),
-      target_(target_named(instructions.target)),
-      flags_{
-          "-O2",          "-fPIC", "-shared", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing",
-          "-fstack-usage"} {
+    : program_(std::move(program)), target_(target_named(instructions.target)), flags_(code_flags()) {
+  flags_.insert(flags_.end(), {"-shared", "-fstack-usage"});
   flags_.insert(flags_.end(), instructions.flags.begin(), instructions.flags.end());
 #ifdef _SC_LEVEL2_CACHE_SIZE
   if (const long bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) target_.l1_bytes = bytes;

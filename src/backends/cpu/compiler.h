@@ -13,8 +13,13 @@ struct InstructionSet {
   std::vector<std::string> flags;
 };
 
+/// Those of this processor's architecture, best first. Each flag "-mNAME" asks for the feature of that name.
+std::vector<InstructionSet> known_instruction_sets();
 /// Those that this processor and its operating system have, best first.
 std::vector<InstructionSet> instruction_sets();
+
+/// What every kernel is compiled with, beside the flags of its instruction set.
+std::vector<std::string> code_flags();
 
 /// A C compiler with gcc's options, which makes a shared library of each batch.
 class CCompiler final : public Renderer {

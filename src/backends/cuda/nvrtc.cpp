@@ -1,9 +1,12 @@
 #include "backends/cuda/nvrtc.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <climits>
 
 #include "base/fail.h"
 #include "base/join.h"
@@ -33,8 +36,11 @@ std::vector<std::string> search_folders(int major) {
   // Inside the Python package, this code lies one folder below site-packages.
   std::vector<std::string> sites;
   if (const std::string own = folder_of_symbol(&kNewestMajor); own.starts_with('/')) sites.push_back(parent_of(own));
-  for (const char* name : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
-    const auto prefix = text_switch(name);
+  // The wheel puts the program in its environment's bin, and that environment need not be active.
+  std::array<char, PATH_MAX> program{};
+  const bool known = readlink("/proc/self/exe", program.data(), program.size() - 1) > 0;
+  const auto installed_in = known ? std::optional(parent_of(parent_of(program.data()))) : std::nullopt;
+  for (const auto& prefix : {text_switch("VIRTUAL_ENV"), text_switch("CONDA_PREFIX"), installed_in}) {
     if (!prefix) continue;
     folders.push_back(*prefix + "/lib");
     for (const std::string& entry : posix::list_folder(*prefix + "/lib")) {
@@ -143,6 +149,7 @@ Binary Nvrtc::compile(const std::string& source, std::string_view architecture) 
     fail<DeviceError>("NVRTC failed to compile a kernel for {} (status {}): {}", architecture, status,
                       log.substr(0, kLongestMessage));
   }
+  if (architecture.starts_with("compute_")) return {.code = fetch("nvrtcGetPTXSize", "nvrtcGetPTX")};
   return {.code = fetch("nvrtcGetCUBINSize", "nvrtcGetCUBIN"), .report = std::move(log)};
 }
 

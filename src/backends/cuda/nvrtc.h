@@ -17,7 +17,8 @@ class Nvrtc {
   /// The release and the options, for an architecture such as "sm_90a".
   [[nodiscard]] std::string identity(std::string_view architecture) const;
   [[nodiscard]] bool supports(int compute_capability) const;
-  /// A cubin, and the assembler's report. Throws DeviceError with the log.
+  /// A cubin, and the assembler's report, or for an architecture such as "compute_80", PTX. Throws DeviceError with the
+  /// log.
   [[nodiscard]] Binary compile(const std::string& source, std::string_view architecture) const;
 
  private:

@@ -18,6 +18,16 @@
 
 enum { PEL_HUGE_PAGE = 2 << 20, PEL_SPIN_NANOSECONDS = 500000, PEL_SPIN_ALONE_NANOSECONDS = 30000 };
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Older compilers' __builtin_cpu_supports does not know this feature.
+static inline int pel_has_f16c(void) {
+  unsigned a, b, c, d;
+  return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C) != 0;
+}
+#endif
+
 static size_t pel_round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
 // Packed operands are sized for the L2 cache, and only a huge page spreads them evenly over its sets.
