@@ -115,6 +115,8 @@ class Inspector {
     Target& target = hardware_.target;
     target = minimum_vulkan_target();
     target.processors = processors();
+    target.registers = minimum ? std::min(target.registers, registers()) : registers();
+    if (!hardware_.features.float64) target.missing_types = {DType::Float64};
     if (minimum) {
       const Features had = hardware_.features;
       hardware_.features = {.float64 = had.float64, .int64 = had.int64, .statistics = had.statistics};
@@ -202,14 +204,17 @@ class Inspector {
     return hardware_.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 32 : 8;
   }
 
+  /// Nor does it tell this. A software driver has a processor's few, and compiles large tiles very slowly.
+  [[nodiscard]] int registers() const {
+    const std::uint32_t vendor = hardware_.properties.vendorID;
+    return hardware_.is_software() ? 64 : vendor == kNvidia || vendor == kAmd ? 255 : 128;
+  }
+
   void take_limits() {
     const VkPhysicalDeviceLimits& limits = hardware_.properties.limits;
     Target& target = hardware_.target;
     const Target typical = typical_vulkan_target();
     target.name = typical.name;
-    // Vulkan does not tell. Other vendors' threads have fewer.
-    if (hardware_.properties.vendorID == kNvidia || hardware_.properties.vendorID == kAmd)
-      target.registers = typical.registers;
     target.l1_bytes = typical.l1_bytes;
     target.l2_bytes = typical.l2_bytes;
     target.local_bytes = limits.maxComputeSharedMemorySize;
