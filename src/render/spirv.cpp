@@ -14,7 +14,7 @@ namespace {
 
 using namespace ir;
 
-constexpr std::int64_t kMostUnrolledInstructions = 8192;
+constexpr std::int64_t kMostUnrolledInstructions = 2048;
 constexpr std::int64_t kMostUnrolledRounds = 32;
 
 bool needs_whole_subgroups(const Node& node) {

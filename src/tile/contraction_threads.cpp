@@ -124,19 +124,21 @@ class Chooser {
     for (const Spread& spread : kSpreads) {
       for (const int depth : {8, 16, 32}) {
         for (const int stages : {2, 3, 1}) {
-          const Plan plan{.form = Form::Resident,
-                          .instruction = row_.name,
-                          .rows = spread.row_threads * spread.row_slots * row_.n,
-                          .columns = spread.column_threads * spread.column_slots * row_.n,
-                          .depth = depth,
-                          .vector = row_.n,
-                          .row_threads = spread.row_threads,
-                          .column_threads = spread.column_threads,
-                          .row_slots = spread.row_slots,
-                          .column_slots = spread.column_slots,
-                          .stages = stages,
-                          .band = 8};
-          if (fits(plan)) plans.push_back(plan);
+          Plan plan{.form = Form::Resident,
+                    .instruction = row_.name,
+                    .rows = spread.row_threads * spread.row_slots * row_.n,
+                    .columns = spread.column_threads * spread.column_slots * row_.n,
+                    .depth = depth,
+                    .vector = row_.n,
+                    .row_threads = spread.row_threads,
+                    .column_threads = spread.column_threads,
+                    .row_slots = spread.row_slots,
+                    .column_slots = spread.column_slots,
+                    .stages = stages,
+                    .band = 8};
+          for (plan.unroll = 2; plan.unroll <= depth; plan.unroll *= 2) {
+            if (fits(plan)) plans.push_back(plan);
+          }
         }
       }
     }
@@ -154,11 +156,10 @@ class Chooser {
   }
 
   [[nodiscard]] bool fits(const Plan& plan) const {
-    constexpr int kMostProducts =
-        2048;  // Of a thread in a step, which is unrolled and should stay in the cache of code.
+    constexpr int kMostProducts = 2048;  // Of a round of the loop, which should stay in the cache of code.
     const int pitches = Side::pitch(plan, plan.rows) + Side::pitch(plan, plan.columns);
     return plan.threads() <= target_.max_threads && std::min(plan.rows, plan.columns) * plan.depth >= plan.threads() &&
-           plan.rows * plan.columns / plan.threads() * plan.depth <= kMostProducts &&
+           plan.rows * plan.columns / plan.threads() * plan.unroll <= kMostProducts &&
            (plan.stages <= 2 || (a_.is_copied() && b_.is_copied())) && registers(plan) <= target_.registers &&
            plan.stages * plan.depth * pitches * size_of(row_.operand) <= target_.local_bytes;
   }
@@ -170,20 +171,24 @@ class Chooser {
     constexpr double kSharedLoad = 6;  // Of a vector.
     constexpr double kStaging = 4;     // Of an element.
     constexpr double kBarrier = 40;
+    constexpr double kRound = 5;
+    constexpr double kCode = 0.02;  // Of each product in a round.
     constexpr double kLatency = 600;
     constexpr double kResult = 6;
     const double threads = plan.threads();
     const double sums = plan.rows * plan.columns / threads;
     const double issued = plan.depth * (sums + kSharedLoad * (plan.row_slots + plan.column_slots) +
                                         kStaging * (plan.rows + plan.columns) / threads) +
-                          kBarrier;
+                          kBarrier + kRound * plan.depth / plan.unroll + kCode * sums * plan.unroll;
     const double alone = plan.stages == 1 ? issued + kLatency : std::max(issued + kBarrier, kLatency);
     const auto blocks = static_cast<double>(divide_up(size_.tiles(plan), target_.processors));
     const double resident = std::max(std::floor(kRegisterFile / (threads * registers(plan))), 1.0);
     const double shared = blocks * threads / kLanes;
     const double step =
         std::max(shared * issued, std::ceil(blocks / resident) * alone) + (plan.stages == 1 ? issued : 0);
-    return step * static_cast<double>(divide_up(size_.k, plan.depth)) + shared * sums * kResult;
+    // A block that is alone on its processor leaves it idle at each barrier.
+    return (step + (resident == 1 ? 2 * kBarrier : 0)) * static_cast<double>(divide_up(size_.k, plan.depth)) +
+           shared * sums * kResult;
   }
 
   ProductSize size_;
@@ -206,6 +211,38 @@ Layout sums_layout(const Plan& plan) {
           {0, 2, v}, {1, 8, v}, {0, 2, 2 * v}, {1, plan.column_threads / 8, 8 * v}, {0, plan.row_threads / 4, 4 * v}}};
 }
 
+/// What each thread holds of both operands for one k.
+class Factors {
+ public:
+  Factors(Builder& builder, const Node& sums) : builder_(builder), sums_(sums), a_(tile_along(0)), b_(tile_along(1)) {}
+
+  void clear() const {
+    for (const Node& tile : {a_, b_}) builder_.fill(tile, constant(tile.dtype(), 0));
+  }
+
+  void load(const Node& a, const Node& b, const Node& k) const {
+    builder_.assign(a_, [&](const Node& r, const Node& /*column*/) { return read(a, k, r); });
+    builder_.assign(b_, [&](const Node& /*row*/, const Node& c) { return read(b, k, c); });
+  }
+
+  void multiply() const {
+    builder_.assign(
+        sums_, [&](const Node& r, const Node& c) { return fma(read(a_, r, 0), read(b_, 0, c), read(sums_, r, c)); });
+  }
+
+ private:
+  [[nodiscard]] Node tile_along(int axis) const {
+    Layout layout = layout_of(sums_).reduced(1 - axis);
+    std::erase_if(layout.slots, [&](const Digit& digit) { return digit.axis != axis; });
+    return builder_.registers(sums_.dtype(), layout);
+  }
+
+  Builder& builder_;
+  Node sums_;
+  Node a_;
+  Node b_;
+};
+
 Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, const Target& target) {
   const TileGrid tiles(product, plan);
   Builder builder({tiles.units});
@@ -218,18 +255,25 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
   const Node b_tile = b.make_tile(builder, plan, plan.columns, ring);
   const Node sums = builder.registers(row.accumulator, sums_layout(plan));
 
+  // Each k is multiplied while the next one is read, also across the barrier between two steps.
+  const std::array factors{Factors(builder, sums), Factors(builder, sums)};
   builder.fill(sums, constant(row.accumulator, 0));
+  factors[1].clear();
   builder.loop(ceil_div(product.k[0], plan.depth), [&](const Node& step) {
     builder.emit(Op::Produce, {ring, builder.capture([&] {
                                  a.fill(builder, plan, a_tile, at.batch, at.row, step * plan.depth);
                                  b.fill(builder, plan, b_tile, at.batch, at.column, step * plan.depth);
                                })});
     builder.emit(Op::Consume, {ring});
-    multiply_in_registers(
-        builder, sums, plan.depth, [&](const Node& r, const Node& k) { return read(a_tile, k, r); },
-        [&](const Node& k, const Node& c) { return read(b_tile, k, c); });
+    builder.loop(plan.depth / plan.unroll, [&](const Node& round) {
+      for (int k = 0; k < plan.unroll; ++k) {
+        factors.at(k % 2).load(a_tile, b_tile, round * plan.unroll + k);
+        factors.at(1 - k % 2).multiply();
+      }
+    });
     builder.emit(Op::Release, {ring});
   });
+  factors[1].multiply();
   write_results(builder, product.group, at.batch, corner(product.m, at.row, plan.rows),
                 corner(product.n, at.column, plan.columns), layout_of(sums), product.result,
                 [&](const Node& r, const Node& c) { return read(sums, r, c); }, {});
