@@ -274,7 +274,8 @@ def test_a_residual_network_within_given_bounds(where, tmp_path):
     resnet = pytest.importorskip("torchvision.models.resnet")
     torch.manual_seed(0)
     module = resnet.resnet50(num_classes=5)
-    module.layer1[1:], module.layer2, module.layer3, module.layer4 = (torch.nn.Identity() for _ in range(4))
+    module.layer1 = module.layer1[:2]
+    module.layer2 = module.layer3 = module.layer4 = torch.nn.Identity()
     module.fc = torch.nn.Linear(256, 5)
     x, path = floats(3, 3, 32, 32), tmp_path / "model.onnx"
     names = {"input_names": ["image"], "output_names": ["logits"], "dynamic_axes": {"image": {0: "batch"}}}
