@@ -50,7 +50,7 @@ def _rows(rng: random.Random) -> Shape:
 
 
 def _cudnn_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.dtype == torch.bfloat16 else SDPBackend.EFFICIENT_ATTENTION):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.dtype != torch.float32 else SDPBackend.EFFICIENT_ATTENTION):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
@@ -107,6 +107,7 @@ CASES["cuda"].append(_FLOAT32_MATMUL)
 CASES["vulkan"] = [
     dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f16", dtype=torch.float16),
     _FLOAT32_MATMUL,
+    *(dataclasses.replace(case, dtype=torch.float16) for case in CASES["cuda"] if case.name == "attention"),
     *(case for case in CASES["cuda"] if case.name in ("softmax", "add_rms_norm")),
 ]
 

@@ -1,6 +1,8 @@
 // Two kernels, each written once for every device: a histogram and a tiled matmul.
 
 #include <pellucid/tensor/array.h>
+#include <pellucid/tensor/gradients.h>
+#include <pellucid/tensor/jit.h>
 #include <pellucid/tensor/kernel.h>
 
 #include <cstdio>
@@ -63,6 +65,14 @@ pel::Tensor product(const pel::Tensor& a, const pel::Tensor& b) {
                                                         .threads = {kTile, kTile}})[0];
 }
 
+/// The same product with a gradient, which is two more of them.
+pel::Tensor matmul(const pel::Tensor& a, const pel::Tensor& b) {
+  const auto rule = [](const pel::Tensors& x, const pel::Tensor& /*output*/, const pel::Tensor& seed) {
+    return pel::Tensors{product(seed, x[1].T()), product(x[0].T(), seed)};
+  };
+  return pel::custom_gradient([](const pel::Tensors& x) { return product(x[0], x[1]); }, rule)({a, b});
+}
+
 }  // namespace
 
 int main() {
@@ -76,5 +86,13 @@ int main() {
   const pel::Tensor b = pel::random::normal({50, 90});
   const auto error = pel::max(pel::abs(product(a, b) - pel::matmul(a, b))).item<double>();
   std::printf("the product's largest error is %.1e\n", error);
-  return counted && error < 1e-4 ? 0 : 1;
+
+  const auto gap = pel::jit([&](const pel::Tensor& x) {
+    const auto ours = pel::grad([&](const pel::Tensor& y) { return pel::sum(pel::tanh(::matmul(y, b))); });
+    const auto built_in = pel::grad([&](const pel::Tensor& y) { return pel::sum(pel::tanh(pel::matmul(y, b))); });
+    return pel::max(pel::abs(ours(x) - built_in(x)));
+  });
+  const auto gradient_error = gap(a).item<double>();
+  std::printf("its gradient's largest error is %.1e\n", gradient_error);
+  return counted && error < 1e-4 && gradient_error < 1e-3 ? 0 : 1;
 }

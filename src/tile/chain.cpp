@@ -8,6 +8,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/row_products.h"
 #include "tile/staging.h"
 
 namespace pellucid::tile {
@@ -139,11 +140,9 @@ Tiled chain(const Node& kernel, const Target& target, const Planner& planner) {
     tiled = chain_on_unit(found, *best, target, planner);
     if (!tiled) give_up(*best, "the copy engine cannot reach an operand");
   }
-  if (const std::optional<MatrixRow> row = tiled ? std::nullopt : row_for_held_weights(stored, target)) {
+  if (const std::optional<MatrixRow> row = tiled ? std::nullopt : row_for_weights(stored, target)) {
     tiled = chain_on_subgroups(found, *row, target, planner);
     if (!tiled) give_up(*row, "its operands differ in type, or no tile of them fits the target's limits");
-  } else if (best != nullptr && best->scope == MatrixScope::Subgroup) {
-    give_up(*best, "the instruction cannot take the weights from registers");
   }
   decision.chose = tiled ? tiled->plan.instruction : "fma";
   if (!tiled) tiled = chain_in_lanes(found, target, planner);

@@ -1,11 +1,11 @@
 #include <algorithm>
+#include <numeric>
 
 #include "pellucid/symbolic/simplify.h"
-#include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
 #include "tile/chain_weights.h"
+#include "tile/row_products.h"
 #include "tile/staging.h"
-#include "tile/unit_walk.h"
 
 namespace pellucid::tile {
 namespace {
@@ -22,6 +22,8 @@ struct Source {
   int columns = 0;  ///< Padded to whole fragments.
   StagedOperand staged;
   Node tile;
+
+  [[nodiscard]] Factor factor() const { return {tile, staged.transposed()}; }
 };
 
 class Sources {
@@ -36,7 +38,7 @@ class Sources {
       return other.column[0] == column[0] && simplify(substitute(value, {{column, other.column}})) == other.value;
     });
     if (same != list.end()) return same - list.begin();
-    list.push_back({simplify(value), column, padded(column, row_.k), {value, outer_, column, target_}, {}});
+    list.push_back({simplify(value), column, in_whole_fragments(column, row_), {value, outer_, column, target_}, {}});
     return list.size() - 1;
   }
 
@@ -86,38 +88,31 @@ std::optional<Operands> find_operands(const Chain& chain, const MatrixRow& row, 
   return found;
 }
 
-/// Every plan that fits, best first.
 Plans plans_for(const Chain& chain, const Operands& operands, const MatrixRow& row, const Target& target) {
-  const bool copied = target.async_copies && std::ranges::all_of(operands.streamed.list, [](const Source& source) {
-                        return source.staged.is_plain();
-                      });
-  Plans plans;
-  for (const auto& [subgroups, slots] : {std::pair(4, 2), {4, 1}, {8, 1}, {2, 1}}) {
-    for (const int positions : {64, 32, 16}) {
-      const Plan plan{.form = Form::MatrixUnit,
-                      .instruction = row.name,
-                      .rows = subgroups * slots * row.m,
-                      .columns = padded(chain.width, row.k),
-                      .depth = positions,
-                      .row_threads = subgroups,
-                      .column_threads = row.threads,
-                      .row_slots = slots,
-                      .stages = copied ? 2 : 1};
-      const std::int64_t step =
-          operands.streamed.bytes(positions) + 4 * std::ssize(operands.sides.of_positions) * positions;
-      const std::int64_t sums =
-          plan.rows * (std::ssize(chain.dots) * positions + std::ssize(chain.mixes) * plan.columns) / plan.threads();
-      if (operands.owned.bytes(plan.rows) + plan.stages * step + kAlignmentBytes <= target.local_bytes &&
-          sums + kOtherRegisters <= target.registers) {
-        plans.push_back(plan);
-      }
-    }
+  const int width = in_whole_fragments(chain.width, row);
+  const auto dots = static_cast<int>(chain.dots.size());
+  const auto mixes = static_cast<int>(chain.mixes.size());
+  bool copied = target.async_copies;
+  int narrowest = width;
+  // Each owned operand is as wide as the streamed one of its dot.
+  for (const Source& source : operands.streamed.list) {
+    copied = copied && source.staged.is_plain();
+    narrowest = std::gcd(narrowest, source.columns);
   }
-  return ranked_for_subgroups(plans, chain.batch, chain.row, row, target);
+  const auto needs = [&](const Plan& plan) {
+    const std::int64_t step =
+        operands.streamed.bytes(plan.depth) + 4 * std::ssize(operands.sides.of_positions) * plan.depth;
+    return RowNeeds{.staged_bytes = operands.owned.bytes(plan.rows) + plan.stages * step,
+                    .narrowest = narrowest,
+                    .sums = dots * plan.depth + mixes * width,
+                    .unpacks = dots + mixes,
+                    .weights = mixes,
+                    .other_registers = kOtherRegisters};
+  };
+  return plans_for_rows({chain.batch, chain.row, width, copied, needs}, row, target);
 }
 
-/// A block owns some rows, and each of its subgroups whole rows of their weights, which so pass from the dots to the
-/// mixes in registers.
+/// A block owns some rows and streams the positions past them, and each of its subgroups owns whole rows of weights.
 class Emitter {
  public:
   Emitter(const Chain& chain, Operands operands, const Plan& plan, const MatrixRow& row)
@@ -126,6 +121,7 @@ class Emitter {
         plan_(plan),
         row_(row),
         builder_(grid()),
+        products_(builder_, row, plan),
         batch_(builder_.places(chain.batch)),
         ring_(builder_.ring(plan.stages)) {
     // The rows that see the most positions start first.
@@ -136,18 +132,20 @@ class Emitter {
     operands_.streamed.make_tiles(builder_, plan.depth, ring_);
     for (const Node& access : operands_.sides.of_positions)
       lines_.push_back(builder_.shared(access.dtype(), 1, plan.depth, row_major(1, plan.depth), ring_));
-    while (dots_.size() < chain.dots.size()) dots_.push_back(builder_.registers(row.accumulator, layout(plan.depth)));
+    while (dots_.size() < chain.dots.size()) dots_.push_back(products_.sums(plan.depth));
     while (weights_.size() < chain.mixes.size()) {
-      weights_.push_back(builder_.registers(row.operand, layout(plan.depth)));
-      outputs_.push_back(builder_.registers(row.accumulator, layout(plan.columns)));
+      weights_.push_back(builder_.registers(row.operand, products_.layout(plan.depth)));
+      outputs_.push_back(products_.sums(plan.columns));
     }
   }
 
   Node build() {
     operands_.owned.fill(builder_, plan_.threads(), batch_, first_row_);
-    for (const Node& output : outputs_) builder_.fill(output, constant(row_.accumulator, 0));
-    Results known = hold_rows(builder_, chain_, operands_.sides.of_rows, layout(plan_.depth), batch_, first_row_);
-    for (std::size_t i = 0; i < dots_.size(); ++i) known.emplace_back(chain_.dots[i].result, reader_of(dots_[i]));
+    for (const RowProducts::Sums& output : outputs_) builder_.fill(output.accumulator, constant(row_.accumulator, 0));
+    Results known =
+        hold_rows(builder_, chain_, operands_.sides.of_rows, products_.layout(plan_.depth), batch_, first_row_);
+    for (std::size_t i = 0; i < dots_.size(); ++i)
+      known.emplace_back(chain_.dots[i].result, reader_of(dots_[i].values));
     for (std::size_t i = 0; i < lines_.size(); ++i) {
       known.emplace_back(operands_.sides.of_positions[i],
                          [line = lines_[i]](const Node& /*row*/, const Node& c) { return read(line, 0, c); });
@@ -157,11 +155,12 @@ class Emitter {
     builder_.loop(maximum(ceil_div(limit, plan_.depth) - skipped, 0),
                   [&](const Node& number) { step(simplify((skipped + number) * plan_.depth), known); });
 
+    for (const RowProducts::Sums& output : outputs_) products_.unpack(output);
     Results results;
     for (std::size_t i = 0; i < outputs_.size(); ++i)
-      results.emplace_back(chain_.mixes[i].result, reader_of(outputs_[i]));
+      results.emplace_back(chain_.mixes[i].result, reader_of(outputs_[i].values));
     Epilogue(builder_, chain_.group, batch_, corner(chain_.row, first_row_, plan_.rows),
-             corner(chain_.width, index(0), plan_.columns), layout(plan_.columns), {})
+             corner(chain_.width, index(0), plan_.columns), products_.layout(plan_.columns), {})
         .write(results);
     return builder_.finish(chain_.name(), plan_.threads());
   }
@@ -171,10 +170,6 @@ class Emitter {
     Nodes extents = extents_of(chain_.batch);
     extents.push_back(simplify(ceil_div(chain_.row[0], plan_.rows)));
     return extents;
-  }
-
-  [[nodiscard]] Layout layout(int columns) const {
-    return subgroups_layout(row_, plan_.rows, columns, plan_.row_threads, 1);
   }
 
   void fetch(const Node& start) {
@@ -193,18 +188,15 @@ class Emitter {
     builder_.emit(Op::Produce, {ring_, builder_.capture([&] { fetch(start); })});
     builder_.emit(Op::Consume, {ring_});
     for (std::size_t i = 0; i < dots_.size(); ++i) {
-      const Source& a = operands_.owned.list[operands_.dots[i].first];
-      const Source& b = operands_.streamed.list[operands_.dots[i].second];
-      builder_.emit(
-          Op::Mma, {dots_[i], a.tile, b.tile, boolean(false)},
-          MmaInfo{row_.name, plan_.rows, plan_.depth, a.columns, a.staged.transposed(), b.staged.transposed()});
+      const auto [a, b] = operands_.dots[i];
+      products_.set_product(dots_[i], operands_.owned.list[a].factor(), operands_.streamed.list[b].factor());
+      products_.unpack(dots_[i]);
     }
     weigh(builder_, chain_, weights_, known, batch_, first_row_, start);
     for (std::size_t i = 0; i < outputs_.size(); ++i) {
       // A mix sums over the positions, which a dot keeps.
       const Source& values = operands_.streamed.list[operands_.mixes[i]];
-      builder_.emit(Op::Mma, {outputs_[i], weights_[i], values.tile, boolean(true)},
-                    MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, false, !values.staged.transposed()});
+      products_.add_product(outputs_[i], products_.as_factor(weights_[i]), {values.tile, !values.staged.transposed()});
     }
     builder_.emit(Op::Release, {ring_});
   }
@@ -214,13 +206,14 @@ class Emitter {
   const Plan& plan_;
   const MatrixRow& row_;
   Builder builder_;
+  RowProducts products_;
   Places batch_;
   Node ring_;
   Node first_row_;
   Nodes lines_;  ///< A tile of one row for each load of a position alone.
-  Nodes dots_;
+  std::vector<RowProducts::Sums> dots_;
   Nodes weights_;
-  Nodes outputs_;
+  std::vector<RowProducts::Sums> outputs_;
 };
 
 }  // namespace

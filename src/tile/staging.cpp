@@ -5,7 +5,6 @@
 
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
-#include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 
@@ -51,24 +50,6 @@ Layout dealt(int rows, int columns, int vector, int threads) {
 
 DType storage_type(const Node& operand) {
   return unwidened(operand.is(Op::Where) && is_constant(operand[2], 0) ? operand[1] : operand).dtype();
-}
-
-std::optional<MatrixRow> row_for_held_weights(DType stored, const Target& target) {
-  const std::optional<MatrixArm> arm = matrix_arm(target, {stored, stored, widened(stored)}, {}, Emission::Statement);
-  if (!arm) return std::nullopt;
-  const OperandFacts weights =
-      operand_facts(target, arm->row, MatrixOperand::A, {OperandPlace::Memory::Registers}, arm->row.m);
-  return weights.route == OperandFacts::Route::InPlace ? std::optional(arm->row) : std::nullopt;
-}
-
-Plans ranked_for_subgroups(const Plans& plans, const Nodes& batch, const Node& rows, const MatrixRow& row,
-                           const Target& target) {
-  const std::int64_t stack = typical(product(extents_of(batch)));
-  const std::int64_t height = typical(rows[0]);
-  return ranked(plans, [&](const Plan& plan) {
-    const bool too_tall = 2 * height <= plan.rows || stack * divide_up(height, plan.rows) < target.processors;
-    return (too_tall && plan.rows > 4 * row.m ? 2 : 0) + (plan.depth < 32 ? 1 : 0);
-  });
 }
 
 Place corner(const Node& range, const Node& start, int size) {

@@ -1,30 +1,16 @@
 #pragma once
 
-#include <optional>
-
 #include "pellucid/target/target.h"
 #include "tile/builder.h"
-#include "tile/plan.h"
 
 /// How a block's own threads bring an operand of a subgroup-scope row into shared memory.
 namespace pellucid::tile {
-
-/// What aligning the tiles of one kernel may add to their bytes.
-inline constexpr int kAlignmentBytes = 1024;
 
 /// The type that an operand has before the kernel widens it, or pads it with zeros.
 DType storage_type(const Node& operand);
 
 /// Where a tile of `size` starts along a range, gated unless such tiles cover the range exactly.
 Place corner(const Node& range, const Node& start, int size);
-
-/// The row of subgroup scope for operands of that type, if it can take its `a` from the registers of a product before.
-std::optional<MatrixRow> row_for_held_weights(DType stored, const Target& target);
-
-/// Ranks the plans of a kernel that streams past its `rows`. Tall tiles come last if they would be half empty, or leave
-/// processors without work.
-Plans ranked_for_subgroups(const Plans& plans, const Nodes& batch, const Node& rows, const MatrixRow& row,
-                           const Target& target);
 
 /// An operand as a matrix of [outer, k].
 class StagedOperand {

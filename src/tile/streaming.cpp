@@ -155,9 +155,6 @@ Tiled stream(const Node& kernel, const Target& target, const Planner& planner) {
   if (const std::optional<MatrixRow> row = tiled ? std::nullopt : subgroup_streaming_row(shape, target)) {
     tiled = stream_on_subgroups(attention, *row, target, planner);
     if (!tiled) give_up(*row, "its operands differ in type, or no tile of them fits the target's limits");
-  } else if (const MatrixRow* best = resolve_matrix(target.matrix, stored, stored, widened(stored));
-             best != nullptr && best->scope == MatrixScope::Subgroup && shape.queries.max() > 1) {
-    give_up(*best, "the instruction cannot take the weights from registers");
   }
   decision.chose = tiled ? tiled->plan.instruction : "fma";
   if (!tiled) {

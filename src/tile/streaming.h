@@ -22,7 +22,7 @@ std::optional<Decision> refuse_streaming(const AttentionShape& shape);
 /// The row of group scope that the family uses if the copy engine can reach the operands, or null.
 const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target);
 
-/// The row of subgroup scope that it uses otherwise: one that takes the weights from the registers of the scores.
+/// The row of subgroup scope that it uses otherwise, if any.
 std::optional<MatrixRow> subgroup_streaming_row(const AttentionShape& shape, const Target& target);
 
 /// A kernel around an Attend: `group` with `result` standing for the sum over keys of softmax(score) * v.

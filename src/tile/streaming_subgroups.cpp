@@ -1,12 +1,11 @@
-#include <algorithm>
+#include <numeric>
 
 #include "pellucid/symbolic/simplify.h"
-#include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
 #include "tile/results.h"
+#include "tile/row_products.h"
 #include "tile/running_softmax.h"
 #include "tile/staging.h"
-#include "tile/unit_walk.h"
 
 namespace pellucid::tile {
 namespace {
@@ -24,33 +23,21 @@ struct Operands {
   int width;
 };
 
-/// Every plan that fits, best first. A subgroup with two rows of fragments loads each key half as often.
 Plans plans_for(const Attention& attention, const Operands& operands, const MatrixRow& row, const Target& target) {
+  const auto needs = [&](const Plan& plan) {
+    const int step = operands.k.bytes(plan.depth, operands.depth) + operands.v.bytes(operands.width, plan.depth);
+    return RowNeeds{.staged_bytes = operands.q.bytes(plan.rows, operands.depth) + plan.stages * step,
+                    .narrowest = std::gcd(operands.depth, operands.width),
+                    .sums = plan.depth + operands.width * (row.opaque ? 2 : 1),
+                    .unpacks = 2,
+                    .weights = 1,
+                    .other_registers = kOtherRegisters};
+  };
   const bool copied = target.async_copies && operands.k.is_plain() && operands.v.is_plain();
-  Plans plans;
-  for (const auto& [subgroups, slots] : {std::pair(4, 2), {8, 1}, {4, 1}, {2, 1}}) {
-    for (const int keys : {64, 32, 128, 16}) {
-      const Plan plan{.form = Form::MatrixUnit,
-                      .instruction = row.name,
-                      .rows = subgroups * slots * row.m,
-                      .columns = operands.width,
-                      .depth = keys,
-                      .row_threads = subgroups,
-                      .column_threads = row.threads,
-                      .row_slots = slots,
-                      .stages = copied ? 2 : 1};
-      const int bytes = operands.q.bytes(plan.rows, operands.depth) +
-                        plan.stages * (operands.k.bytes(keys, operands.depth) + operands.v.bytes(operands.width, keys));
-      const int sums = plan.rows * (keys + operands.width) / plan.threads();
-      if (bytes + kAlignmentBytes <= target.local_bytes && sums + kOtherRegisters <= target.registers)
-        plans.push_back(plan);
-    }
-  }
-  return ranked_for_subgroups(plans, attention.batch, attention.query, row, target);
+  return plans_for_rows({attention.batch, attention.query, operands.width, copied, needs}, row, target);
 }
 
-/// A block owns some queries, and each of its subgroups whole rows of their scores, so softmax needs no shared memory
-/// and the weights go from one product to the next in registers.
+/// A block owns some queries, and each of its subgroups whole rows of their scores, so no softmax spans two subgroups.
 Node emit(const Attention& attention, const Operands& operands, const Plan& plan, const MatrixRow& row) {
   const Node tiles = simplify(ceil_div(attention.query[0], plan.rows));
   Nodes grid = extents_of(attention.batch);
@@ -64,12 +51,13 @@ Node emit(const Attention& attention, const Operands& operands, const Plan& plan
   const Node q = operands.q.make_tile(builder, plan.rows, operands.depth);
   const Node k = operands.k.make_tile(builder, plan.depth, operands.depth, ring);
   const Node v = operands.v.make_tile(builder, operands.width, plan.depth, ring);
-  const auto held = [&](DType dtype, int columns) {
-    return builder.registers(dtype, subgroups_layout(row, plan.rows, columns, plan.row_threads, 1));
-  };
-  const Node scores = held(row.accumulator, plan.depth);
-  const Node weights = held(row.operand, plan.depth);
-  const Node output = held(row.accumulator, operands.width);
+  RowProducts products(builder, row, plan);
+  const RowProducts::Sums dots = products.sums(plan.depth);
+  const RowProducts::Sums mixed = products.sums(operands.width);
+  const Node& scores = dots.values;
+  const Node weights = builder.registers(row.operand, layout_of(scores));
+  // Opaque fragments cannot be rescaled row by row, so each step's product starts anew and is added to registers.
+  const Node output = row.opaque ? builder.registers(row.accumulator, layout_of(mixed.values)) : mixed.values;
   RunningSoftmax softmax(builder, attention, scores);
   const MapBody rescaled = [&](const Node& r, const Node& c) { return softmax.rescaled(output, r, c); };
 
@@ -84,14 +72,19 @@ Node emit(const Attention& attention, const Operands& operands, const Plan& plan
                                  operands.v.fill(builder, v, plan.threads(), batch, index(0), first_key);
                                })});
     builder.emit(Op::Consume, {ring});
-    builder.emit(
-        Op::Mma, {scores, q, k, boolean(false)},
-        MmaInfo{row.name, plan.rows, plan.depth, operands.depth, operands.q.transposed(), operands.k.transposed()});
+    products.set_product(dots, {q, operands.q.transposed()}, {k, operands.k.transposed()});
+    products.unpack(dots);
     softmax.step(first_key);
     builder.assign(weights, [&](const Node& r, const Node& c) { return cast(read(scores, r, c), row.operand); });
-    builder.assign(output, rescaled);
-    builder.emit(Op::Mma, {output, weights, v, boolean(true)},
-                 MmaInfo{row.name, plan.rows, operands.width, plan.depth, false, operands.v.transposed()});
+    const Factor values{v, operands.v.transposed()};
+    if (row.opaque) {
+      products.set_product(mixed, products.as_factor(weights), values);
+      products.unpack(mixed);
+      builder.assign(output, [&](const Node& r, const Node& c) { return rescaled(r, c) + read(mixed.values, r, c); });
+    } else {
+      builder.assign(output, rescaled);
+      products.add_product(mixed, products.as_factor(weights), values);
+    }
     builder.emit(Op::Release, {ring});
   });
   softmax.finish();
@@ -103,7 +96,7 @@ Node emit(const Attention& attention, const Operands& operands, const Plan& plan
 }  // namespace
 
 std::optional<MatrixRow> subgroup_streaming_row(const AttentionShape& shape, const Target& target) {
-  return shape.queries.max() > 1 ? row_for_held_weights(shape.dtype, target) : std::nullopt;
+  return shape.queries.max() > 1 ? row_for_weights(shape.dtype, target) : std::nullopt;
 }
 
 std::optional<Tiled> stream_on_subgroups(const Attention& attention, const MatrixRow& row, const Target& target,
@@ -114,8 +107,8 @@ std::optional<Tiled> stream_on_subgroups(const Attention& attention, const Matri
   const Operands operands{{attention.q, attention.query, attention.depth, target},
                           {attention.k, attention.key, attention.depth, target},
                           {attention.v, attention.width, attention.key, target},
-                          padded(attention.depth, row.k),
-                          padded(attention.width, row.k)};
+                          in_whole_fragments(attention.depth, row),
+                          in_whole_fragments(attention.width, row)};
   const Plans plans = plans_for(attention, operands, row, target);
   if (plans.empty()) return std::nullopt;
   const Plan plan = planner.choose(plans.front(), [&] { return Plans(plans); });

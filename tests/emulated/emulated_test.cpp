@@ -115,7 +115,9 @@ TEST_P(Emulated, ADeepProductAndTheKernelsOfTraining) {
     const Tensor mixed = nn::attention(x[0], x[1], x[1], {.causal = true});
     return Tensors{sum(nn::gelu(nn::layer_norm(mixed)) * x[0])};
   };
-  const Tensors inputs{draw({1, 2, 19, 8}), draw({1, 2, 19, 8})};
+  // Only 16-bit attention runs on a matrix unit.
+  const DType dtype = on_metal() ? BFloat16 : Float32;
+  const Tensors inputs{draw({1, 2, 19, 8}, dtype), draw({1, 2, 19, 8}, dtype)};
   const Tensor a = draw({12, 2048}, Float16);
   const Tensor b = draw({2048, 10}, Float16);
   const VerifyReport report = verify([&] {
