@@ -1,6 +1,8 @@
 // Trains a convolutional net on Fashion-MNIST. Debian's package dataset-fashion-mnist has the data.
 //
-//     fashion_mnist [FOLDER [EPOCHS]]
+//     fashion_mnist [FOLDER [EPOCHS [BATCH]]]
+//
+// Under mpirun each process takes BATCH images a step, and the gradients are averaged.
 
 #include <pellucid/pellucid.h>
 #include <zlib.h>
@@ -13,6 +15,7 @@
 namespace {
 
 namespace pel = pellucid;
+namespace distributed = pellucid::distributed;
 namespace nn = pellucid::nn;
 using pel::Tensor;
 
@@ -45,7 +48,7 @@ Tensor read(const std::string& path, std::size_t header) {
   for (int byte = 0; file && (byte = gzgetc(file.get())) >= 0;) bytes.push_back(static_cast<std::uint8_t>(byte));
   if (bytes.size() <= header) throw pel::FileError("cannot read " + path);
   bytes.erase(bytes.begin(), bytes.begin() + static_cast<std::ptrdiff_t>(header));
-  return pel::asarray(bytes, {std::ssize(bytes)});
+  return pel::asarray(bytes, {std::ssize(bytes)}, {.device = distributed::local_device()});
 }
 
 struct Part {
@@ -57,36 +60,43 @@ struct Part {
         labels(read(prefix + "-labels-idx1-ubyte.gz", 8)) {}
 };
 
-void train(const std::string& folder, int epochs) {
+void train(const std::string& folder, int epochs, std::int64_t batch) {
   const Part data(folder + "/train");
   const Part test(folder + "/t10k");
-  const std::int64_t steps = data.labels.size().value() / kBatch;
+  const int rank = distributed::rank();
+  const int processes = distributed::world_size();
+  const std::string device = distributed::local_device();
+  if (batch < 1) throw pel::ValueError("a batch needs at least one image");
+  const std::int64_t steps = data.labels.size().value() / (batch * processes);
 
   pel::random::seed(0);
   Net model;
+  model.to(device);
   pel::optim::AdamW optimizer(model);
   const pel::optim::Schedule schedule = pel::optim::cosine_decay(3e-3, epochs * steps);
   const auto step = pel::jit([&](const Tensor& x, const Tensor& y) {
     const auto found = nn::value_and_grad(model, [&] { return nn::cross_entropy(model(x), y); });
-    optimizer.step(found.gradients);
-    return found.loss;
+    optimizer.step(distributed::average_gradients(model, found.gradients));
+    return distributed::all_reduce(found.loss, distributed::Combine::Mean);
   });
   const auto count_right = pel::jit([&](const Tensor& rows) {
     return pel::sum(pel::equal(pel::argmax(model(test.images[rows]), {.axis = -1}), test.labels[rows]));
   });
 
-  std::vector<std::int64_t> order(steps * kBatch);
+  std::vector<std::int64_t> order(steps * processes * batch);
   std::iota(order.begin(), order.end(), 0);
   std::mt19937 random(0);
   for (int epoch = 0; epoch < epochs; ++epoch) {
     std::shuffle(order.begin(), order.end(), random);
     for (std::int64_t i = 0; i < steps; ++i) {
-      const Tensor rows = pel::asarray<std::int64_t>({order.data() + i * kBatch, kBatch}, {kBatch});
+      const auto own = std::span(order).subspan((i * processes + rank) * batch, batch);
+      const Tensor rows = pel::asarray<std::int64_t>(own, {batch}, {.device = device});
       optimizer.lr = schedule(epoch * steps + i);
       const Tensor loss = step(data.images[rows], data.labels[rows]);
-      if (i % 100 == 0)
-        std::printf("epoch %d, step %d: loss %.3f\n", epoch + 1, static_cast<int>(i), loss.item<double>());
+      if (i % 100 == 0 && rank == 0)
+        std::printf("epoch %d, step %d: loss %.5f\n", epoch + 1, static_cast<int>(i), loss.item<double>());
     }
+    if (rank != 0) continue;
     double right = 0;
     double seen = 0;
     for (std::int64_t first = 0; first + kBatch <= test.labels.size().value(); first += kBatch, seen += kBatch)
@@ -100,7 +110,8 @@ void train(const std::string& folder, int epochs) {
 int main(int count, char** arguments) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
-    train(count > 1 ? arguments[1] : "/usr/share/datasets/fashion-mnist", count > 2 ? std::stoi(arguments[2]) : 3);
+    train(count > 1 ? arguments[1] : "/usr/share/datasets/fashion-mnist", count > 2 ? std::stoi(arguments[2]) : 3,
+          count > 3 ? std::stoi(arguments[3]) : kBatch);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "fashion_mnist: %s\n", error.what());
     return 1;

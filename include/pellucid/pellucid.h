@@ -12,6 +12,7 @@
 #include "pellucid/formats/safetensors.h"
 #include "pellucid/models/model.h"
 #include "pellucid/nn/convolution.h"
+#include "pellucid/nn/distributed.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/nn/layers.h"
 #include "pellucid/nn/module.h"

@@ -4,7 +4,7 @@ The main namespace follows the Python Array API standard. `nn` has layers and th
 random numbers.
 """
 
-from pellucid import custom, models, nn, onnx, optim, random
+from pellucid import custom, distributed, models, nn, onnx, optim, random
 from pellucid._core import *
 from pellucid._core import __version__
 from pellucid._explain import explain, forbid_compilation, profile

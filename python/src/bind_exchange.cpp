@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings.h"
+#include "pellucid/device/group.h"
 #include "pellucid/device/streams.h"
 #include "pellucid/tensor/graph.h"
 
@@ -37,7 +38,7 @@ DType dtype_from(nb::dlpack::dtype given) {
 Place place_of(const Device& device) {
   if (device.uses_host_memory()) return {kHost, 0};
   const std::string& name = device.name();
-  if (!name.starts_with("CUDA"))
+  if (!name.starts_with("CUDA") || is_group(device))
     throw nb::buffer_error((name + " cannot share memory. Copy with to(\"cpu\").").c_str());
   return {kCuda, name == "CUDA" ? 0 : std::stoi(name.substr(name.find(':') + 1))};
 }

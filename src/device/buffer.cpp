@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/posix.h"
 #include "device/timeline.h"
+#include "pellucid/device/group.h"
 
 namespace pellucid {
 namespace {
@@ -191,6 +192,10 @@ void Buffer::read_file(int file, std::int64_t position) {
 }
 
 void Buffer::wait() const {
+  if (is_group(*device_)) {
+    for (const BufferPtr& piece : pieces_of(root()).pieces()) piece->wait();
+    return;
+  }
   device_->synchronize();
   device_->timeline().check(errors());
 }

@@ -9,6 +9,7 @@
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/device/counters.h"
+#include "pellucid/device/group.h"
 
 namespace pellucid {
 namespace {
@@ -60,7 +61,9 @@ Device::~Device() = default;
 
 BufferPtr Device::create_buffer(std::int64_t size, DType dtype, const BufferSpec& spec,
                                 std::shared_ptr<const void> owner) {
-  return std::make_shared<Buffer>(*this, size, dtype, spec, std::move(owner));
+  if (!is_group(*this)) return std::make_shared<Buffer>(*this, size, dtype, spec, std::move(owner));
+  if (spec.external != nullptr) fail<ValueError>("memory of another library cannot lie on the group {}", name_);
+  return pellucid::create_buffer(*this, MultiBuffer(members_of(*this), size, dtype));
 }
 
 BufferPtr Device::borrow_host(const void* data, std::int64_t size, DType dtype, std::shared_ptr<const void> owner) {

@@ -3,7 +3,9 @@
 #include <map>
 
 #include "base/fail.h"
+#include "base/join.h"
 #include "device/builtin.h"
+#include "device/group_backend.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/base/threads.h"
@@ -115,6 +117,11 @@ Device& named_default(const std::string& name) {
 }  // namespace
 
 std::string canonical_device_name(std::string_view name) {
+  if (name.find(',') != std::string_view::npos) {
+    std::vector<std::string> members;
+    for (const std::string_view member : members_in(name)) members.push_back(canonical_device_name(member));
+    return joined(members, ",");
+  }
   std::string result(name);
   for (std::size_t i = 0; i < result.size() && result[i] != ':'; ++i) {
     if (result[i] >= 'a' && result[i] <= 'z') result[i] = static_cast<char>(result[i] - 'a' + 'A');
@@ -127,6 +134,8 @@ std::string canonical_device_name(std::string_view name) {
 Device& device(std::string_view name) {
   const std::string canonical = canonical_device_name(name);
   if (Device* found = opened(canonical)) return *found;
+  if (canonical.find(',') != std::string::npos)
+    return open_once(canonical, {.prefix = canonical, .open = [&](std::string_view) { return open_group(canonical); }});
   for (const BackendEntry& backend : backends()) {
     if (backend.prefix != canonical.substr(0, canonical.find(':'))) continue;
     if (auto problem = problem_of(canonical, backend)) {
@@ -174,8 +183,8 @@ std::vector<MissingDevice> missing_devices() {
 }
 
 void register_backend(std::string_view prefix, BackendOpener opener) {
-  if (prefix.empty() || prefix.find(':') != std::string_view::npos || !opener) {
-    fail<ValueError>("register_backend: \"{}\" needs an opener, and a prefix without a colon", prefix);
+  if (prefix.empty() || prefix.find_first_of(":,") != std::string_view::npos || !opener) {
+    fail<ValueError>("register_backend: \"{}\" needs an opener, and a prefix without a colon or a comma", prefix);
   }
   BackendEntry entry{.prefix = canonical_device_name(prefix), .open = std::move(opener)};
   const std::lock_guard lock(registry().mutex);

@@ -8,6 +8,9 @@
 #include "export/c_text.h"
 #include "export/variant.h"
 #include "formats/file.h"
+#include "ops/collectives.h"
+#include "pellucid/device/group.h"
+#include "pellucid/ir/graph.h"
 
 namespace pellucid {
 namespace {
@@ -16,6 +19,12 @@ using namespace exporting;
 
 void check(const BoundGraph& call, const ExportOptions& options) {
   if (!call.form) fail<ValueError>("export: takes a jitted function, and not lazy tensors");
+  if (is_group(*call.device))
+    fail<ValueError>("export: the function runs on the group {}. Move its tensors to one device.", call.device->name());
+  for (const ir::Node& node : ir::toposort(call.outputs)) {
+    if (ops::is_collective(node.op()))
+      fail<ValueError>("export: the function calls {}, and exported code runs in one process", name_of(node.op()));
+  }
   if (options.output.empty()) fail<ValueError>("export: needs a folder to write to");
   // The runtime's own names and files start with these.
   const std::string start = upper_case(options.name) + "_";

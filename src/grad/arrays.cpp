@@ -1,7 +1,9 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "grad/collectives.h"
 #include "grad/rules.h"
+#include "ops/collectives.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/promotion.h"
@@ -153,6 +155,11 @@ Node array_gradient(const Node& node, std::size_t source, const Node& seed) {
     case Op::Scatter: return scatter_gradient(node, source, seed);
     case Op::Reduce: return reduce_gradient(node, seed);
     case Op::Scan: return scan_gradient(node, seed);
+    case Op::Copy:
+    case Op::Shard: return ops::placed_like(seed, node[0]);
+    case Op::AllReduce:
+    case Op::AllGather:
+    case Op::ReduceScatter: return collective_gradient(node, seed);
     default: fail<TypeError>("grad: {} has no gradient", ir::name_of(node.op()));
   }
 }

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "pellucid/tensor/creation.h"
+#include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/elementwise.h"
 #include "tensor/cell.h"
 
@@ -123,7 +124,7 @@ LoadReport Module::load_state_dict(const StateDict& state, LoadOptions options) 
       fail<ValueError>("load_state_dict: {} has the shape {}, but the module's has {}", name, to_string(value.shape()),
                        to_string(tensor->shape()));
     }
-    values.push_back(asarray(value, {.dtype = tensor->dtype(), .device = tensor->device()}));
+    values.push_back(asarray(distributed::place_like(value, *tensor), {.dtype = tensor->dtype()}));
   }
   for (std::size_t i = 0; i < given.size(); ++i) *given[i].second = values[i];
   return report;

@@ -8,6 +8,7 @@
 #include "ops/contraction.h"
 #include "ops/math.h"
 #include "ops/movement.h"
+#include "ops/rebuild.h"
 #include "ops/reduce.h"
 #include "pellucid/symbolic/simplify.h"
 
@@ -43,7 +44,6 @@ Node unless_empty(const Node& peak, const Node& x, double otherwise) {
 
 /// The softmax of the scores is weights / total.
 struct Softmax {
-  Node products;
   Node peak;
   Node weights;
   Node total;
@@ -55,7 +55,7 @@ Softmax softmax_of(const Node& q, const Node& k, const Node& keep, const Node& b
   const Node scores = attention_score(products, keep, bias, spread(scale, products));
   const Node peak = detached(reduce(Op::Max, scores, {keys}));
   const Node weights = approximate(Op::Exp, {scores - spread(unless_empty(peak, peak, 0), scores)}, q.dtype());
-  return {products, peak, weights, reduce(Op::Add, weights, {keys})};
+  return {peak, weights, reduce(Op::Add, weights, {keys})};
 }
 
 /// Dividing by 0 in a row without keys would make a second derivative NaN.
@@ -67,6 +67,33 @@ Node attention_call(const Node& q, const Node& k, const Node& v, const Node& kee
   const Node mixed = wide_matmul(kOp, softmax.weights, v);
   return streamed_call(Streamed::Output, mixed * spread(share_of(softmax.peak, softmax.total), mixed),
                        {q, k, v, keep, bias, scale});
+}
+
+/// What the gradients mix rows by.
+struct Slopes {
+  Node probabilities;
+  Node scores;
+};
+
+/// Operands are rounded to the type of q, so that 16-bit products use matrix instructions.
+Node rounded_product(const Node& a, const Node& b, DType stored) { return wide_matmul(kOp, convert(a, stored), b); }
+
+/// From the operands of a gradient's Call.
+Slopes slopes_of(const Nodes& in) {
+  const auto& [q, k, v, keep, bias, scale, slope, shift, share, expected] =
+      std::array{in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8], in[9]};
+  const Node square = wide_matmul(kOp, q, transposed(k));
+  const Node probabilities = attention_probability(square, keep, bias, spread(scale, square), spread(shift, square),
+                                                   spread(share, square), q.dtype());
+  const Node excess = rounded_product(slope, transposed(v), q.dtype()) - spread(expected, square);
+  return {probabilities, masked(keep, probabilities * excess, 0)};
+}
+
+Node gradient_call(Streamed kind, const Slopes& slopes, const Nodes& operands) {
+  const Node& weights = kind == Streamed::ValueGradient ? slopes.probabilities : slopes.scores;
+  const Node mixed = rounded_product(kind == Streamed::QueryGradient ? weights : transposed(weights), operands.back(),
+                                     operands.front().dtype());
+  return streamed_call(kind, mixed, operands);
 }
 
 /// How many heads of q share one of k and v.
@@ -173,26 +200,29 @@ Nodes attention_gradients(const Node& call, const Node& seed) {
   if (uses_base_two(bias, stored)) shift = shift * std::numbers::log2e;
   const Node share = is_plain(bias) ? like(total, 1) : share_of(peak, total);
 
-  // Operands are rounded to the type of q, so that 16-bit products use matrix instructions.
-  const auto product = [&](const Node& a, const Node& b) { return wide_matmul(kOp, convert(a, stored), b); };
   const bool was_widened = seed.is(Op::Cast) && seed[0].dtype() == stored;
   const Node slope = was_widened ? seed[0] : convert(seed, stored);
   const Node expected = reduce(Op::Add, widen(slope) * widen(convert(call, stored)), {call.rank() - 1});
-  const Node& square = softmax.products;
-  const Node probabilities = attention_probability(square, keep, bias, spread(scale, square), spread(shift, square),
-                                                   spread(share, square), stored);
-  const Node scores = masked(keep, probabilities * (product(slope, transposed(v)) - spread(expected, square)), 0);
 
   operands.insert(operands.end(), {slope, shift, share, expected, Node()});
-  const auto mix = [&](Streamed kind, const Node& weights, const Node& rows) {
+  const Slopes slopes = slopes_of(operands);
+  const auto mix = [&](Streamed kind, const Node& rows) {
     operands.back() = rows;
-    return streamed_call(kind, product(weights, rows), operands);
+    return gradient_call(kind, slopes, operands);
   };
-  const Node of_q = mix(Streamed::QueryGradient, scores, k);
-  const Node of_k = mix(Streamed::KeyGradient, transposed(scores), q);
-  const Node of_v = mix(Streamed::ValueGradient, transposed(probabilities), slope);
+  const Node of_q = mix(Streamed::QueryGradient, k);
+  const Node of_k = mix(Streamed::KeyGradient, q);
+  const Node of_v = mix(Streamed::ValueGradient, slope);
   const auto scaled = [&](const Node& x) { return convert(x * spread(scale, x), stored); };
-  return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, scores, of_q * widen(q)};
+  return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, slopes.scores, of_q * widen(q)};
+}
+
+Node rebuilt_attention(const Node& call, const Nodes& in) {
+  const Streamed kind = streamed_kind(call).value();
+  if (is_gradient(kind)) return gradient_call(kind, slopes_of(in), in);
+  if (kind == Streamed::Output) return attention_call(in[0], in[1], in[2], in[3], in[4], in[5]);
+  const Softmax softmax = softmax_of(in[0], in[1], in[3], in[4], in[5]);
+  return streamed_call(kind, kind == Streamed::Peak ? softmax.peak : softmax.total, in);
 }
 
 std::string_view call_name(Streamed kind) {

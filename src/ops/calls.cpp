@@ -1,5 +1,6 @@
 #include "ops/calls.h"
 
+#include "ops/collectives.h"
 #include "pellucid/ir/graph.h"
 
 namespace pellucid::ops {
@@ -25,7 +26,8 @@ Node named(std::string_view name, const Node& definition, Nodes arguments) {
 
 Node without_annotations(const Node& root) {
   return ir::transform(root, [](const Node& node, Nodes sources) {
-    return is_annotation(node) ? sources[0] : node.with_sources(std::move(sources));
+    // A placement is for the pass that partitions a graph, which removes it.
+    return is_annotation(node) && !is_placed_like(node) ? sources[0] : node.with_sources(std::move(sources));
   });
 }
 

@@ -7,6 +7,7 @@
 #include "ops/contraction.h"
 #include "ops/movement.h"
 #include "ops/promotion.h"
+#include "ops/rebuild.h"
 #include "ops/reduce.h"
 #include "pellucid/symbolic/simplify.h"
 
@@ -301,6 +302,11 @@ Correlation correlation_of(const Node& call) {
         {call[at].number(), call[at + 1].number(), call[at + 2], weight.shape()[axis], result.shape()[axis]});
   }
   return what;
+}
+
+Node rebuilt_convolution(const Node& call, const Node& x, const Node& other) {
+  const Correlation what = correlation_of(call);
+  return (what.gives_weight ? correlate_samples : correlate)(x, other, what.sweeps, what.groups);
 }
 
 std::pair<Node, Node> convolution_gradients(const Node& call, const Node& seed) {

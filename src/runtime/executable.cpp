@@ -5,11 +5,14 @@
 #include "base/join.h"
 #include "base/lru_cache.h"
 #include "device/counting.h"
+#include "ops/collectives.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/device/backend.h"
+#include "pellucid/device/group.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
 #include "runtime/executables.h"
+#include "runtime/staged.h"
 
 namespace pellucid {
 namespace {
@@ -112,7 +115,11 @@ ExecutablePtr make_executable(const ir::Node& outputs, Device& device, const Exe
              .because = *cause});
   }
 
-  if (device.backend().traits().evaluates_graphs) {
+  if (is_group(device)) {
+    entry.executable = make_partitioned(outputs, device, options);
+  } else if (std::ranges::any_of(ir::toposort(outputs), ops::crosses_processes)) {
+    entry.executable = make_staged(outputs, device, options);
+  } else if (device.backend().traits().evaluates_graphs) {
     entry.executable = make_evaluation(outputs, device);
   } else {
     entry.executable = make_planned(outputs, device, options);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/collectives.h"
 #include "ops/movement.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/arrange.h"
@@ -19,7 +20,10 @@ using namespace ir;
 
 double bytes_of(const Node& x) { return static_cast<double>(typical(product(x.shape()))) * size_of(x.dtype()); }
 
-std::span<const Node> tensors_in(const Node& node) { return is_stored(node) ? node.sources() : operands_of(node); }
+std::span<const Node> tensors_in(const Node& node) {
+  if (ops::is_collective(node.op())) return std::span(node.sources()).first(1);
+  return is_stored(node) ? node.sources() : operands_of(node);
+}
 
 /// For each node that is the same in every call, about how many bytes of constant Params it is computed from.
 NodeMap<double> find_constants(const Node& outputs, const std::vector<int>& slots) {

@@ -13,6 +13,7 @@
 #include "tensor/capture.h"
 #include "tensor/evaluate.h"
 #include "tensor/names.h"
+#include "tensor/placing.h"
 
 namespace pellucid {
 namespace {
@@ -64,8 +65,12 @@ ops::Value Builder::value(const Tensor& x) {
     contents = cell.read();
   }
   if (contents.device != nullptr && result_.device != nullptr && contents.device != result_.device) {
-    fail<ValueError>("{}: its operands are on {} and {}. Move one with to().", op_, result_.device->name(),
-                     contents.device->name());
+    Device* common = common_device(*result_.device, *contents.device);
+    if (common == nullptr) {
+      fail<ValueError>("{}: its operands are on {} and {}. Move one with to().", op_, result_.device->name(),
+                       contents.device->name());
+    }
+    contents.device = common;
   }
   if (contents.device != nullptr) result_.device = contents.device;
   if (contents.policy && result_.policy) result_.policy = strictest(*result_.policy, *contents.policy);

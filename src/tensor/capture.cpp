@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/collectives.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/ir/scalar.h"
 
@@ -40,6 +41,7 @@ Capture::Capture() {
   static std::atomic<std::uint64_t> next_id{1};
   id_ = next_id++;
   running = this;
+  ops::restart_turns();
 }
 
 Capture::~Capture() { running = nullptr; }

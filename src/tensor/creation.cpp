@@ -7,7 +7,9 @@
 #include "ops/calls.h"
 #include "ops/math.h"
 #include "ops/movement.h"
+#include "pellucid/device/group.h"
 #include "pellucid/symbolic/simplify.h"
+#include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/elementwise.h"
 #include "pellucid/tensor/graph.h"
 #include "tensor/builder.h"
@@ -183,7 +185,10 @@ Tensor ones(const Shape& shape, const TensorOptions& options) { return full(shap
 Tensor empty(const Shape& shape, const TensorOptions& options) { return zeros(shape, options); }
 
 Tensor full_like(const Tensor& x, const Tensor& value, const TensorOptions& options) {
-  return full(x.shape(), value, options_like(x, options));
+  const Tensor filled = full(x.shape(), value, options_like(x, options));
+  const Device* own = Cell::of(x).read().device;
+  const bool shared_out = own != nullptr && is_group(*own) && filled.device() == own->name();
+  return shared_out ? distributed::place_like(filled, x) : filled;
 }
 Tensor zeros_like(const Tensor& x, const TensorOptions& options) { return full_like(x, 0.0, options); }
 Tensor ones_like(const Tensor& x, const TensorOptions& options) { return full_like(x, 1.0, options); }

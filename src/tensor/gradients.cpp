@@ -4,6 +4,8 @@
 #include "grad/backward.h"
 #include "grad/checkpoint.h"
 #include "ops/calls.h"
+#include "ops/collectives.h"
+#include "pellucid/device/group.h"
 #include "pellucid/tensor/jit.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
@@ -59,6 +61,7 @@ class CustomRules {
 };
 
 Differentiated build(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs) {
+  if (!is_capturing() && !ops::is_differentiating()) ops::restart_turns();
   const ops::Differentiating differentiating;
   const CustomRules rules;
   Tensors marked;
@@ -83,8 +86,10 @@ Differentiated build(const std::function<Tensors(const Tensors&)>& function, con
       output, variables, [&](const Node& call, const Node& seed) { return CustomRules::apply(origin, call, seed); });
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Builder builder = origin;
-    builder.value(inputs[i]);
-    result.gradients.push_back(builder.tensor(gradients[i]));
+    const Node input = builder.value(inputs[i]).node;
+    const Device* own = Cell::of(inputs[i]).read().device;
+    const bool shared_out = own != nullptr && is_group(*own);
+    result.gradients.push_back(builder.tensor(shared_out ? ops::placed_like(gradients[i], input) : gradients[i]));
   }
   return result;
 }

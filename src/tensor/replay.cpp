@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "pellucid/device/backend.h"
+#include "pellucid/device/group.h"
 #include "tensor/builder.h"
 #include "tensor/call_form.h"
 #include "tensor/canonical.h"
@@ -184,7 +185,7 @@ void Replay::find_constants() {
     if (input.constant || (cell && std::ranges::count(written_, input.variable) == 0 && !is_exposed(cell->load())))
       slots.push_back(slot);
   }
-  if (slots.empty() || device_->backend().traits().evaluates_graphs) return;
+  if (slots.empty() || device_->backend().traits().evaluates_graphs || is_group(*device_)) return;
   precomputed_ = std::make_unique<Precomputed>(
       Precomputed::Source{name_, graph_, device_, options_, origins_, static_cast<int>(inputs_.size()), slots});
 }

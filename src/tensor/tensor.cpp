@@ -4,8 +4,10 @@
 #include "grad/backward.h"
 #include "ops/calls.h"
 #include "ops/movement.h"
+#include "pellucid/device/group.h"
 #include "pellucid/ir/scalar.h"
 #include "pellucid/symbolic/simplify.h"
+#include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/manipulation.h"
 #include "tensor/builder.h"
 #include "tensor/capture.h"
@@ -95,6 +97,8 @@ Tensor Tensor::to(const std::string& device) const {
   Device& target = device.empty() ? device_or_default(nullptr) : pellucid::device(device);
   const Device* own = Cell::of(*this).read().device;
   if (own == &target) return *this;
+  if (own != nullptr && is_group(target) && (Capture::current() != nullptr || ops::is_differentiating()))
+    return distributed::replicate(*this, {target.name()});
   if (own != nullptr && ops::is_differentiating() && is_float(dtype()) && gradient::has_variable(node())) {
     fail<ValueError>("to: a gradient cannot pass from {} to {}. Move the inputs first, or use stop_gradient.",
                      target.name(), own->name());

@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/join.h"
 #include "base/posix.h"
+#include "device/group_backend.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/device/host_allocator.h"
 
@@ -134,9 +135,10 @@ class Cpu final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> open_backend(std::string_view which) {
+  // CPU:1 is the same processor and the same threads as CPU, with memory of its own.
   std::vector<std::string> names;
   for (const InstructionSet& set : instruction_sets()) {
-    if (which.empty() || which == set.target) return std::make_unique<Cpu>(set);
+    if (is_ordinal(which) || which == set.target) return std::make_unique<Cpu>(set);
     names.push_back(set.target);
   }
   fail<DeviceError>("this processor runs {}, and not \"{}\"", joined(names), which);

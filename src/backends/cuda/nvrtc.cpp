@@ -1,16 +1,13 @@
 #include "backends/cuda/nvrtc.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
-#include <climits>
 
 #include "base/fail.h"
 #include "base/join.h"
-#include "base/posix.h"
+#include "base/libraries.h"
 #include "pellucid/base/switches.h"
 
 namespace pellucid::cuda {
@@ -20,47 +17,18 @@ constexpr int kNewestMajor = 13;
 constexpr int kOldestMajor = 12;
 constexpr std::size_t kLongestMessage = 4000;
 
-std::string parent_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
-
-std::string folder_of_symbol(const void* symbol) {
-  Dl_info info{};
-  return dladdr(symbol, &info) != 0 && info.dli_fname != nullptr ? parent_of(info.dli_fname) : "";
-}
-
 /// Where toolkits, conda and pip put the library.
 std::vector<std::string> search_folders(int major) {
   std::vector<std::string> folders;
   for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto home = text_switch(name)) folders.insert(folders.end(), {*home + "/lib64", *home + "/lib"});
   }
-  // Inside the Python package, this code lies one folder below site-packages.
-  std::vector<std::string> sites;
-  if (const std::string own = folder_of_symbol(&kNewestMajor); own.starts_with('/')) sites.push_back(parent_of(own));
-  // The wheel puts the program in its environment's bin, and that environment need not be active.
-  std::array<char, PATH_MAX> program{};
-  const bool known = readlink("/proc/self/exe", program.data(), program.size() - 1) > 0;
-  const auto installed_in = known ? std::optional(parent_of(parent_of(program.data()))) : std::nullopt;
-  for (const auto& prefix : {text_switch("VIRTUAL_ENV"), text_switch("CONDA_PREFIX"), installed_in}) {
-    if (!prefix) continue;
-    folders.push_back(*prefix + "/lib");
-    for (const std::string& entry : posix::list_folder(*prefix + "/lib")) {
-      if (entry.starts_with("python3")) sites.push_back(fmt::format("{}/lib/{}/site-packages", *prefix, entry));
-    }
-  }
-  for (const std::string& site : sites) {
+  for (const std::string& folder : environment_folders()) folders.push_back(folder);
+  for (const std::string& site : site_folders()) {
     folders.insert(folders.end(), {fmt::format("{}/nvidia/cu{}/lib", site, major), site + "/nvidia/cuda_nvrtc/lib"});
   }
   folders.insert(folders.end(), {"/usr/local/cuda/lib64", fmt::format("/usr/local/cuda-{}/lib64", major)});
   return folders;
-}
-
-void* open_library(int major) {
-  const std::string name = fmt::format("libnvrtc.so.{}", major);
-  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  for (const std::string& folder : search_folders(major)) {
-    if (void* library = dlopen(fmt::format("{}/{}", folder, name).c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  }
-  return nullptr;
 }
 
 std::vector<std::string> options_for(std::string_view architecture) {
@@ -94,7 +62,7 @@ void Nvrtc::checked(const char* name, Parameters... arguments) const {
 
 Nvrtc Nvrtc::open(int newest_major) {
   for (int major = std::min(newest_major, kNewestMajor); major >= kOldestMajor; --major) {
-    void* library = open_library(major);
+    void* library = open_library(fmt::format("libnvrtc.so.{}", major), search_folders(major), RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) continue;
     // NVRTC opens its companion by name alone, which fails in a folder that the loader does not search.
     const Nvrtc nvrtc(library);

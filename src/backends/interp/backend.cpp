@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/float_environment.h"
+#include "device/group_backend.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/device/host_allocator.h"
 #include "pellucid/interp/interp.h"
@@ -113,7 +114,7 @@ class Interpreter final : public Backend, private Renderer {
 }  // namespace
 
 std::unique_ptr<Backend> open_backend(std::string_view target) {
-  if (target.empty()) {
+  if (is_ordinal(target)) {
     return std::make_unique<Interpreter>(
         widest_target(), Mode::Strict,
         BackendTraits{
