@@ -7,7 +7,7 @@ import itertools
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pellucid import _core
 from pellucid._core import Dim, DType, Tensor
@@ -74,7 +74,7 @@ def _positions_of(function: Callable[..., Any], named: Iterable[Argument]) -> di
     return positions | {name: -2 - i for i, name in enumerate(keywords)}
 
 
-class Jitted:
+class Jitted(_core._Function):
     """A function that is captured once for each signature, and then replayed. See `jit`."""
 
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic, static: Iterable[Argument]) -> None:
@@ -92,13 +92,14 @@ class Jitted:
             for argument, axes in dynamic.items()
             for axis, dim in (axes.items() if isinstance(axes, Mapping) else [(None, axes)])
         ]
-        self._native = _core._Function(self._name, dims, [position(argument) for argument in static], positions)
+        super().__init__(self._name, dims, [position(argument) for argument in static], positions)
         self._keys = itertools.count()
         self._value_keys: dict[object, int] = {}
         self._object_keys: dict[int, tuple[weakref.ref[Any], int]] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._native.call(self, args, kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _JittedMethod(self, instance)
@@ -108,11 +109,11 @@ class Jitted:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> None:
         """Captures and compiles for arguments like these, and runs nothing."""
-        self._native.compile(self, args, kwargs)
+        self._compile_for(self, args, kwargs)
 
     def _bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """The graph and the inputs of a call, for the tools that explain and verify it."""
-        return self._native.bind(self, args, kwargs)
+        return self._bind_to(self, args, kwargs)
 
     def _static_key(self, value: object) -> int:
         """A number that is the same for equal static arguments."""

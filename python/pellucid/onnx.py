@@ -2,12 +2,24 @@
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from pellucid import _onnx_backend as backend
 from pellucid._core import Dim, _onnx
 from pellucid._core._onnx import Model, ValueInfo
 
 __all__ = ["Model", "ValueInfo", "backend", "load"]
+
+if TYPE_CHECKING:
+    from pellucid import _onnx_backend as backend
+else:
+
+    def __getattr__(name: str) -> object:
+        # What it imports would double the time that importing the package takes.
+        if name != "backend":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from pellucid import _onnx_backend
+
+        return _onnx_backend
 
 
 def load(path: str | os.PathLike[str], device: object = None, dims: Mapping[str, int | Dim] | None = None) -> Model:

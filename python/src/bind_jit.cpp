@@ -2,6 +2,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include <algorithm>
+#include <array>
 #include <list>
 
 #include "bindings.h"
@@ -48,19 +49,29 @@ nb::object map_tree(nb::handle tree, const Leaf& leaf, nb::list* made = nullptr)
   return result;
 }
 
+template <class T>
+nb::handle type_of() {
+  static const nb::handle type = nb::type<T>();
+  return type;
+}
+
+/// What stands for a tensor, a number and an integer in the tree that a capture keeps of its results.
+nb::handle tensor_mark() { return type_of<Tensor>(); }
+nb::handle number_mark() { return reinterpret_cast<PyObject*>(&PyFloat_Type); }
+nb::handle integer_mark() { return type_of<RunTimeSize>(); }
+
 /// The arguments of one call as a JitCache takes them.
 class Flat {
  public:
-  explicit Flat(nb::handle owner) : owner_(owner) {}
+  Flat(nb::handle owner, std::size_t expected) : owner_(owner) { arguments.reserve(expected); }
 
   std::vector<JitCache::Argument> arguments;
   std::string key;
   std::vector<nb::object> containers;  ///< The lists and dicts, in the order in which map_tree makes their copies.
-  std::vector<char> leaves;            ///< For each leaf, 't' for a tensor, 'i' for an integer, or 's' if static.
+  std::string leaves;            ///< For each leaf, 't' for a tensor, 'i' for an integer, or 's' if static.
 
   void add(nb::handle tree, int position, bool is_static) {  // NOLINT(misc-no-recursion)
-    if (!is_static && nb::isinstance<Tensor>(tree)) {
-      held_.push_back(nb::borrow(tree));
+    if (!is_static && (tree.type().is(tensor_mark()) || nb::isinstance<Tensor>(tree))) {
       auto* tensor = nb::inst_ptr<Tensor>(tree);
       add_leaf('t', {position, tensor, tensor});
     } else if (nb::isinstance<nb::dict>(tree) || is_sequence(tree)) {
@@ -98,10 +109,10 @@ class Flat {
     if (is_dict) {
       for (const auto [name, value] : nb::borrow<nb::dict>(tree)) {
         add_static(name);
-        add(value, position, is_static);
+        add(held_.emplace_back(nb::borrow(value)), position, is_static);
       }
     } else {
-      for (const nb::handle item : tree) add(item, position, is_static);
+      for (const nb::handle item : tree) add(held_.emplace_back(nb::borrow(item)), position, is_static);
     }
     key += ')';
     if (is_dict || is_list) containers.push_back(nb::borrow(tree));
@@ -131,46 +142,51 @@ class Flat {
   std::list<Tensor> made_;
 };
 
-/// What stands for a tensor, and for an integer, in the tree that a capture keeps of its results.
-nb::handle tensor_mark() { return nb::type<Tensor>(); }
-nb::handle integer_mark() { return nb::type<RunTimeSize>(); }
-
-/// The native half of a jitted function. The Python half passes itself to each call, so that no cycle runs through
-/// here.
+/// The base class of a jitted function. `owner` is the whole object, with the methods that are written in Python.
 class Function {
  public:
   Function(JitOptions options, std::vector<int> statics, std::map<std::string, int> positions)
       : cache_(std::move(options)), statics_(std::move(statics)), positions_(std::move(positions)) {}
 
-  nb::object call(nb::handle owner, const nb::tuple& args, const nb::dict& kwargs) {
-    if (is_capturing()) return owner.attr("__wrapped__")(*args, **kwargs);
-    Flat flat(owner);
+  /// `kwargs` may be null.
+  nb::object call(nb::handle owner, nb::handle args, nb::handle kwargs) {
+    Flat flat(owner, PyTuple_GET_SIZE(args.ptr()));
     std::optional<JitCache::Values> results;
-    with_body(owner, args, kwargs, flat,
-              [&](const JitCache::Body& body) { results = cache_.call(flat.arguments, flat.key, body); });
-    if (!results) return owner.attr("__wrapped__")(*args, **kwargs);
+    if (!is_capturing()) {
+      with_body(owner, args, kwargs, flat,
+                [&](const JitCache::Body& body) { results = cache_.call(flat.arguments, flat.key, body); });
+    }
+    if (!results) {
+      nb::object plain = nb::steal(PyObject_Call(nb::getattr(owner, "__wrapped__").ptr(), args.ptr(), kwargs.ptr()));
+      if (!plain) throw nb::python_error();
+      return plain;
+    }
 
     auto tensor = results->tensors.begin();
     auto integer = results->integers.begin();
-    const nb::object tree = map_tree(static_cast<PyObject*>(results->structure.get()), [&](nb::handle leaf) {
+    const Leaf value_of = [&](nb::handle leaf) {
       if (leaf.is(integer_mark())) return to_python(*integer++);
-      if (!leaf.is(tensor_mark())) return nb::borrow(leaf);
-      return tensor->is_number() ? item_of(*tensor++) : nb::cast(std::move(*tensor++));
-    });
-    for (std::size_t i = 1; i < nb::len(tree); ++i)
-      flat.containers.at(nb::cast<std::size_t>(tree[i][0]))[tree[i][1]] = tree[i][2];
-    return tree[0];
+      if (leaf.is(number_mark())) return item_of(*tensor++);
+      return leaf.is(tensor_mark()) ? nb::cast(std::move(*tensor++)) : nb::borrow(leaf);
+    };
+    auto* const structure = static_cast<PyObject*>(results->structure.get());
+    nb::object result = map_tree(PyTuple_GET_ITEM(structure, 0), value_of);
+    for (Py_ssize_t i = 1; i < PyTuple_GET_SIZE(structure); ++i) {
+      const nb::object change = map_tree(PyTuple_GET_ITEM(structure, i), value_of);
+      flat.containers.at(nb::cast<std::size_t>(change[0]))[change[1]] = change[2];
+    }
+    return result;
   }
 
   void compile(nb::handle owner, const nb::tuple& args, const nb::dict& kwargs) {
-    Flat flat(owner);
+    Flat flat(owner, args.size());
     with_body(owner, args, kwargs, flat, [&](const JitCache::Body& body) {
       cache_.call(flat.arguments, flat.key, body, JitCache::Mode::Compile);
     });
   }
 
   BoundGraph bind(nb::handle owner, const nb::tuple& args, const nb::dict& kwargs) {
-    Flat flat(owner);
+    Flat flat(owner, args.size());
     BoundGraph graph;
     with_body(owner, args, kwargs, flat,
               [&](const JitCache::Body& body) { graph = cache_.bind(flat.arguments, flat.key, body); });
@@ -180,24 +196,28 @@ class Function {
  private:
   /// Flattens the arguments, and calls `use` without the GIL.
   template <class Use>
-  void with_body(nb::handle owner, const nb::tuple& args, const nb::dict& kwargs, Flat& flat, const Use& use) {
+  void with_body(nb::handle owner, nb::handle args, nb::handle kwargs, Flat& flat, const Use& use) {
     const auto add = [&](nb::handle value, int position) {
       flat.add(value, position, std::ranges::count(statics_, position) != 0);
     };
-    int position = 0;
-    for (const nb::handle value : args) add(value, position++);
-    for (const auto [name, value] : kwargs) {
-      const auto known = positions_.find(nb::cast<std::string>(name));
-      flat.key += '=';
-      flat.add_static(name);
-      add(value, known != positions_.end() ? known->second : -1);
+    for (int i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) add(PyTuple_GET_ITEM(args.ptr(), i), i);
+    // A caller may hand over a dict of its own, which another thread could change.
+    const nb::object named = kwargs ? nb::steal(PyDict_Copy(kwargs.ptr())) : nb::object();
+    if (kwargs && !named) throw nb::python_error();
+    if (named) {
+      for (const auto [name, value] : nb::borrow<nb::dict>(named)) {
+        const auto known = positions_.find(nb::cast<std::string>(name));
+        flat.key += '=';
+        flat.add_static(name);
+        add(value, known != positions_.end() ? known->second : -1);
+      }
     }
-    const auto body = [&](JitCache::Values& stand_ins) { return trace(owner, args, kwargs, flat, stand_ins); };
+    const auto body = [&](JitCache::Values& stand_ins) { return trace(owner, args, named, flat, stand_ins); };
     const nb::gil_scoped_release running;
     use(std::cref(body));
   }
 
-  static JitCache::Values trace(nb::handle owner, const nb::tuple& args, const nb::dict& kwargs, const Flat& flat,
+  static JitCache::Values trace(nb::handle owner, nb::handle args, nb::handle kwargs, const Flat& flat,
                                 JitCache::Values& stand_ins) {
     const nb::gil_scoped_acquire tracing;
     auto kind = flat.leaves.begin();
@@ -214,13 +234,14 @@ class Function {
     nb::list containers;
     const nb::object positional = map_tree(args, stand_in, &containers);
     nb::dict named;
-    for (const auto [name, value] : kwargs) named[name] = map_tree(value, stand_in, &containers);
+    for (const auto [name, value] : kwargs ? nb::borrow<nb::dict>(kwargs) : nb::dict())
+      named[name] = map_tree(value, stand_in, &containers);
 
     JitCache::Values results;
     nb::object tree = map_tree(owner.attr("_trace")(positional, named, containers), [&](nb::handle leaf) {
       if (nb::isinstance<Tensor>(leaf)) {
         results.tensors.push_back(nb::cast<const Tensor&>(leaf));
-        return nb::borrow(tensor_mark());
+        return nb::borrow(results.tensors.back().is_number() ? number_mark() : tensor_mark());
       }
       if (!nb::isinstance<RunTimeSize>(leaf)) return owner.attr("_constant_result")(leaf);
       results.integers.push_back(nb::cast<Size>(leaf));
@@ -237,6 +258,18 @@ class Function {
   std::vector<int> statics_;
   std::map<std::string, int> positions_;
 };
+
+/// The type's own slot, since a method's way through Python and nanobind takes as long as a small kernel's whole call.
+PyObject* call_function(PyObject* self, PyObject* args, PyObject* kwargs) noexcept {
+  try {
+    if (!nb::inst_ready(self)) throw TypeError("jit: the function was never initialised");
+    return nb::inst_ptr<Function>(self)->call(self, args, kwargs).release().ptr();
+  } catch (...) {
+    // Only a function of nanobind's translates an exception.
+    const std::exception_ptr thrown = std::current_exception();
+    return PyObject_CallNoArgs(nb::cpp_function([&] { std::rethrow_exception(thrown); }).ptr());
+  }
+}
 
 void bind_numerics(nb::module_& core) {
   nb::class_<NumericsScope>(core, "_NumericsScope")
@@ -266,7 +299,8 @@ void bind_jit(nb::module_& core) {
         return nb::str("Dim({!r}, min={}, max={}, multiple_of={})").format(dim.name, dim.min, dim.max, dim.multiple_of);
       });
   [[maybe_unused]] const nb::class_<BoundGraph> graph(core, "_BoundGraph");
-  nb::class_<Function>(core, "_Function")
+  static const std::array<PyType_Slot, 2> slots{{{Py_tp_call, reinterpret_cast<void*>(call_function)}, {0, nullptr}}};
+  nb::class_<Function>(core, "_Function", nb::type_slots(slots.data()))
       .def(
           "__init__",
           [](Function* self, const std::string& name, const std::vector<std::tuple<int, std::optional<int>, Dim>>& dims,
@@ -281,9 +315,8 @@ void bind_jit(nb::module_& core) {
             }
             new (self) Function(std::move(options), std::move(statics), std::move(positions));
           })
-      .def("call", &Function::call)
-      .def("compile", &Function::compile)
-      .def("bind", &Function::bind);
+      .def("_compile_for", &Function::compile)
+      .def("_bind_to", &Function::bind);
   core.def("_is_capturing", &is_capturing);
   bind_numerics(core);
 }

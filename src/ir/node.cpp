@@ -148,7 +148,8 @@ Node::Node(Op op, Type type, Nodes sources, Argument argument) {
   wanted.hash = hasher.value();
 
   Shard& shard = shard_of(wanted.hash);
-  {
+  // A Buffer is nearly always new, and each result of a call is one.
+  if (op != Op::Buffer) {
     const std::lock_guard lock(shard.mutex);
     data_ = shard.retain_equal(wanted);
   }

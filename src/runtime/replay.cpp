@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include "base/fail.h"
 #include "device/formulas.h"
@@ -79,6 +80,7 @@ Compiled with_memory_decisions(Compiled plan, const Device& device) {
 class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
  public:
   Replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics);
+  ~Replay() override { delete spare_frame_.load(); }
 
   [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs,
                                            const ir::Bindings& bindings) const override;
@@ -125,6 +127,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   std::vector<Output> outputs_;
   std::size_t first_overwrite_;  ///< The first launch that writes to an input, or the number of launches.
 
+  mutable std::atomic<Frame*> spare_frame_{nullptr};  ///< Owned. A lone caller takes no lock for it.
   mutable ForkSafeMutex mutex_;
   mutable std::vector<std::unique_ptr<Frame>> idle_frames_;
 };
@@ -166,11 +169,14 @@ void Replay::load_kernels() {
 }
 
 void Replay::Return::operator()(Frame* frame) const {
+  frame = owner->spare_frame_.exchange(frame, std::memory_order_acq_rel);
+  if (frame == nullptr) return;
   const std::lock_guard lock(owner->mutex_);
   owner->idle_frames_.emplace_back(frame);
 }
 
 std::unique_ptr<Frame, Replay::Return> Replay::take_frame() const {
+  if (Frame* spare = spare_frame_.exchange(nullptr, std::memory_order_acq_rel)) return {spare, {this}};
   if (const std::lock_guard lock(mutex_); !idle_frames_.empty()) {
     Frame* frame = idle_frames_.back().release();
     idle_frames_.pop_back();

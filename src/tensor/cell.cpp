@@ -30,12 +30,16 @@ Registry& registry() {
 
 }  // namespace
 
-Contents contents_of(BufferPtr buffer, const ir::Nodes& shape) {
+Contents contents_of(BufferPtr buffer, const ir::Nodes& shape) { return contents_in(std::move(buffer), ir::tuple(shape)); }
+
+Contents contents_in(BufferPtr buffer, ir::Node shape) {
   static std::atomic<std::uint64_t> next_id{1};
   Device& device = buffer->device();
   const DType dtype = buffer->dtype();
   ir::BufferInfo info{next_id.fetch_add(1, std::memory_order_relaxed), device.name(), std::move(buffer)};
-  return {.node = ir::Node(ir::Op::Buffer, dtype, {ir::tuple(shape)}, std::move(info)), .device = &device};
+  ir::Nodes sources(1);
+  sources[0] = std::move(shape);
+  return {.node = ir::Node(ir::Op::Buffer, dtype, std::move(sources), std::move(info)), .device = &device};
 }
 
 BufferPtr buffer_of(const ir::Node& buffer_node) {

@@ -25,6 +25,8 @@ struct Contents {
 
 /// A Buffer node with an identity of its own.
 Contents contents_of(BufferPtr buffer, const ir::Nodes& shape);
+/// The same for a shape that is a Tuple already.
+Contents contents_in(BufferPtr buffer, ir::Node shape);
 BufferPtr buffer_of(const ir::Node& buffer_node);
 /// How many nodes and runs hold the memory of a Buffer node.
 long holders_of(const ir::Node& buffer_node);

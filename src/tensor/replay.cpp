@@ -138,7 +138,7 @@ void Replay::build_graph(const std::vector<const Contents*>& values) {
   Nodes tensors;
   for (const Contents* value : values) {
     const Node& node = value->node;
-    Output& output = outputs_.emplace_back(Output{.dtype = node.dtype(), .shape = node.shape()});
+    Output& output = outputs_.emplace_back(Output{.dtype = node.dtype(), .shape = ir::tuple(node.shape())});
     if (value->number) {
       output.number = scalars_.add(node);
       continue;
@@ -199,8 +199,10 @@ void Replay::compile() const {
 }
 
 const Executable& Replay::executable() const {
+  if (compiled_.load(std::memory_order_acquire)) return *executable_;
   const std::lock_guard lock(compiling_);
   if (!executable_) executable_ = make_executable(graph_, *device_, options_);
+  compiled_.store(true, std::memory_order_release);
   return *executable_;
 }
 
@@ -321,7 +323,8 @@ Replay::Outcome Replay::prepare(Arguments arguments, Call& call) const {
 
 Contents Replay::contents_for(const Output& output, const Call& call, const std::vector<BufferPtr>& buffers) const {
   if (output.buffer < 0) return {.node = ir::constant(output.dtype, call.registers[output.number]), .number = true};
-  Nodes shape = output.shape;
+  if (output.dynamic.empty()) return contents_in(buffers[output.buffer], output.shape);
+  Nodes shape = output.shape.sources();
   for (const auto& [axis, source] : output.dynamic) shape[axis] = ir::index(call.registers[source].integer());
   return contents_of(buffers[output.buffer], shape);
 }
@@ -347,7 +350,7 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
     const Output& output = outputs_[count + i];
     const Node& old = call.claim.cells()[i]->contents.node;
     const Node& stand_in = trace_.variables[written_[i]].stand_in.node;
-    const bool in_place = output.buffer >= 0 && old.is(Op::Buffer) && stand_in && output.shape == stand_in.shape() &&
+    const bool in_place = output.buffer >= 0 && old.is(Op::Buffer) && stand_in && output.shape.sources() == stand_in.shape() &&
                           old.as<ir::BufferInfo>().storage == buffers[output.buffer];
     if (!in_place) call.claim.replace(i, contents_for(output, call, buffers));
   }

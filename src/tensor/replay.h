@@ -37,7 +37,7 @@ class Replay {
     DType dtype = DType::Void;
     int buffer = -1;  ///< Among the executable's outputs, or -1 for a number.
     int number = -1;  ///< Its register.
-    ir::Nodes shape;
+    ir::Node shape;   ///< A Tuple.
     std::vector<std::pair<int, int>> dynamic;  ///< Axes, with the registers of their extents.
   };
 
@@ -99,6 +99,7 @@ class Replay {
 
   mutable std::mutex compiling_;
   mutable ExecutablePtr executable_;
+  mutable std::atomic<bool> compiled_{false};
 };
 
 }  // namespace pellucid
