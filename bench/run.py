@@ -35,6 +35,7 @@ def main() -> None:
     import pellucid as pel
     import single_kernels as kernels
     import sm_80
+    import start_up
     import torch
     import torch_compile
     from timing import HEADER
@@ -48,7 +49,7 @@ def main() -> None:
         cases["export"] = functools.partial(exported_models.run, options.device)
         cases["compile"] = functools.partial(torch_compile.run, options.device)
     if options.device == "cpu":
-        cases |= cpu_training.CASES | {"llama_cpp": llama_cpp.run}
+        cases |= cpu_training.CASES | start_up.CASES | {"llama_cpp": llama_cpp.run}
     if options.device == "cuda":
         cases["sm_80"] = functools.partial(sm_80.run, options.seed)
     if unknown := set(options.only or []) - cases.keys():

@@ -52,7 +52,9 @@ def _first_token(name: str, folder: str, cache: str) -> tuple[float, bytes]:
 
 def first_token() -> Iterator[Result]:
     """Both find the model's files on disk, and in the system's cache of pages."""
-    folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
+    folder = huggingface_hub.snapshot_download(
+        MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+    )
     times: dict[str, list[float]] = {"cold": [], "warm": [], "transformers": []}
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
@@ -63,7 +65,9 @@ def first_token() -> Iterator[Result]:
             times[kind].append(seconds)
     middle = {kind: statistics.median(each) for kind, each in times.items()}
     for kind in ("cold", "warm"):
-        yield Result("first_token", f"GPT-2, {kind}", {OURS: middle[kind], "transformers": middle["transformers"]}, 0, "s")
+        yield Result(
+            "first_token", f"GPT-2, {kind}", {OURS: middle[kind], "transformers": middle["transformers"]}, 0, "s"
+        )
 
 
 def call() -> Iterator[Result]:

@@ -68,7 +68,7 @@ class Flat {
   std::vector<JitCache::Argument> arguments;
   std::string key;
   std::vector<nb::object> containers;  ///< The lists and dicts, in the order in which map_tree makes their copies.
-  std::string leaves;            ///< For each leaf, 't' for a tensor, 'i' for an integer, or 's' if static.
+  std::string leaves;                  ///< For each leaf, 't' for a tensor, 'i' for an integer, or 's' if static.
 
   void add(nb::handle tree, int position, bool is_static) {  // NOLINT(misc-no-recursion)
     if (!is_static && (tree.type().is(tensor_mark()) || nb::isinstance<Tensor>(tree))) {

@@ -30,7 +30,9 @@ Registry& registry() {
 
 }  // namespace
 
-Contents contents_of(BufferPtr buffer, const ir::Nodes& shape) { return contents_in(std::move(buffer), ir::tuple(shape)); }
+Contents contents_of(BufferPtr buffer, const ir::Nodes& shape) {
+  return contents_in(std::move(buffer), ir::tuple(shape));
+}
 
 Contents contents_in(BufferPtr buffer, ir::Node shape) {
   static std::atomic<std::uint64_t> next_id{1};

@@ -350,7 +350,8 @@ Replay::Outcome Replay::run(Arguments arguments, JitCache::Values& results) cons
     const Output& output = outputs_[count + i];
     const Node& old = call.claim.cells()[i]->contents.node;
     const Node& stand_in = trace_.variables[written_[i]].stand_in.node;
-    const bool in_place = output.buffer >= 0 && old.is(Op::Buffer) && stand_in && output.shape.sources() == stand_in.shape() &&
+    const bool in_place = output.buffer >= 0 && old.is(Op::Buffer) && stand_in &&
+                          output.shape.sources() == stand_in.shape() &&
                           old.as<ir::BufferInfo>().storage == buffers[output.buffer];
     if (!in_place) call.claim.replace(i, contents_for(output, call, buffers));
   }

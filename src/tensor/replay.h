@@ -35,9 +35,9 @@ class Replay {
   /// A value that each call produces.
   struct Output {
     DType dtype = DType::Void;
-    int buffer = -1;  ///< Among the executable's outputs, or -1 for a number.
-    int number = -1;  ///< Its register.
-    ir::Node shape;   ///< A Tuple.
+    int buffer = -1;                           ///< Among the executable's outputs, or -1 for a number.
+    int number = -1;                           ///< Its register.
+    ir::Node shape;                            ///< A Tuple.
     std::vector<std::pair<int, int>> dynamic;  ///< Axes, with the registers of their extents.
   };
 
