@@ -40,14 +40,14 @@ class Subgroup {
     std::vector<Value>& values = fragment(0);
     values.clear();
     for_each_element(0, 1, [&](const Thread& thread, const Declared& array, std::int64_t at) {
-      values.push_back(machine_.read(thread, machine_.access(thread, step_), array, *thread.block, at));
+      values.push_back(moved(machine_.read(thread, machine_.access(thread, step_), array, *thread.block, at)));
     });
   }
 
   void store() const {
     auto value = written(1).begin();
     for_each_element(1, 0, [&](const Thread& thread, const Declared& array, std::int64_t at) {
-      machine_.write(thread, machine_.access(thread, step_), array, *thread.block, at, *value++);
+      machine_.write(thread, machine_.access(thread, step_), array, *thread.block, at, moved(*value++));
     });
   }
 
@@ -107,6 +107,13 @@ class Subgroup {
  private:
   [[noreturn]] void fault(Kind kind, std::string_view detail) const {
     machine_.fault(kind, threads_[0], step_, detail);
+  }
+
+  /// An element of a load's or a store's second source, as one of its first.
+  [[nodiscard]] Value moved(const Value& value) const {
+    const DType to = step_.node[0].dtype();
+    const DType from = step_.node[1].dtype();
+    return to == from ? value : compute_tracked({Op::Cast, to, from}, {&value, 1});
   }
 
   [[nodiscard]] std::vector<Value>& fragment(int source) const {

@@ -10,8 +10,12 @@ bool is_local(const Node& n) { return is_address_in(n, Op::Local); }
 bool is_global(const Node& n) { return is_address_in(n, Op::Param); }
 bool is_in_memory(const Node& n) { return (is_local(n) || is_global(n)) && n.lanes() == 1; }
 
+/// Integers of one width keep their bits, whichever of the two has a sign.
 bool moves_matrix(const Node& n) {
-  return is_void(n) && n[0].dtype() == n[1].dtype() && has_number(n, 0) && n.number() <= 1;
+  const DType to = n[0].dtype();
+  const DType from = n[1].dtype();
+  const bool alike = to == from || (is_integer(to) && is_integer(from) && size_of(to) == size_of(from));
+  return is_void(n) && alike && has_number(n, 0) && n.number() <= 1;
 }
 
 bool multiplies(const Node& n) {

@@ -22,8 +22,11 @@ std::pair<int, int> extents_of(Use use, int m, int n, int k) { return {use == Us
 
 std::optional<MatrixRow> row_for(const MatrixProduct& product, const Target& target) {
   for (const MatrixRow& row : target.matrix) {
-    const bool types = row.operand == product.operand && row.b_operand() == product.operand &&
-                       row.accumulator == product.accumulator && (!row.tf32 || current_numerics().tf32);
+    // Sums of integers wrap to the same bits with a sign and without one.
+    const bool sums = is_integer(row.accumulator) ? size_of(row.accumulator) == size_of(product.accumulator)
+                                                  : row.accumulator == product.accumulator;
+    const bool types = row.operand == product.operand && row.b_operand() == product.operand && sums &&
+                       (!row.tf32 || current_numerics().tf32);
     if (row.scope != MatrixScope::Subgroup || row.since > target.architecture || !types) continue;
     if (product.m % row.m == 0 && product.n % row.n == 0 && product.k % row.k == 0) return row;
   }
@@ -136,10 +139,11 @@ Matrix Builder::matrix(const MatrixProduct& product, Use use) {
     return Matrix(std::make_shared<Matrix::State>(std::move(state)));
   }
   const auto [height, width] = extents_of(use, state.row->m, state.row->n, state.row->k);
+  const DType held = use == Use::Accumulator ? state.row->accumulator : operand;
   state.fragments.resize(rows / height);
   for (Nodes& line : state.fragments) {
     for (int j = 0; j < columns / width; ++j)
-      line.emplace_back(Op::Fragment, state.dtype, Nodes{}, ir::FragmentInfo{trace.new_id(), use, height, width});
+      line.emplace_back(Op::Fragment, held, Nodes{}, ir::FragmentInfo{trace.new_id(), use, height, width});
   }
   Matrix made(std::make_shared<Matrix::State>(std::move(state)));
   made.fill(0);
@@ -163,7 +167,8 @@ void Matrix::fill(const Value& value) const {
   if (!state_->row)
     state_->over_elements([&](const Value& r, const Value& c) { state_->elements->store({r, c}, value); });
   for (const Nodes& line : state_->fragments) {
-    for (const Node& fragment : line) trace.emit(ir::statement(Op::FragmentFill, {fragment, scalar}));
+    for (const Node& fragment : line)
+      trace.emit(ir::statement(Op::FragmentFill, {fragment, ir::cast(scalar, fragment.dtype())}));
   }
 }
 

@@ -157,13 +157,17 @@ def multiply(k, a, b, c):
         sums.store(c, (row, column))
 
 
-def test_a_cooperative_product_is_exact_on_all_pairs_of_bytes(on):
+@pytest.mark.parametrize("name", ["interp", "interp:sm_80", "interp:vulkan", "cpu", "cuda", "vulkan"])
+def test_a_cooperative_product_is_exact_on_all_pairs_of_bytes(name):
     # Row i of a starts with i and row j of b with j, so the products hold all 65536 pairs.
     a, b = RNG.integers(256, size=(2, 256, 32), dtype=np.uint8)
     a[:, 0] = b[:, 0] = np.arange(256)
     pel.record_decisions()
-    c = multiply(on(a), on(b), out=pel.ones((256, 256), dtype=pel.int32), blocks=(16, 16), threads=32)
-    np.testing.assert_array_equal(c.numpy(), 1 + a.astype(np.int32) @ b.astype(np.int32).T)
+    # The sums start below zero and end on both sides of it, also where the unit's are unsigned.
+    start = np.full((256, 256), -500000, np.int32)
+    *operands, out = (pel.asarray(x, device=open_or_skip(name)) for x in (a, b, start))
+    c = multiply(*operands, out=out, blocks=(16, 16), threads=32)
+    np.testing.assert_array_equal(c.numpy(), start + a.astype(np.int32) @ b.astype(np.int32).T)
     (chosen,) = [d for d in pel.decisions() if d.site == "matrix"]
     pel.stop_recording_decisions()
     has_unit = c.device != "CPU" and (c.device != "VULKAN" or any(has_matrices(c.device)))
