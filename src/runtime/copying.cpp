@@ -1,7 +1,10 @@
 // Collectives among the devices of one process.
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
+#include "ops/collectives.h"
 #include "pellucid/ir/build.h"
 #include "runtime/staged.h"
 
@@ -19,22 +22,26 @@ BufferPtr part_of(const BufferPtr& buffer, std::int64_t first, std::int64_t coun
   return create_view(buffer, static_cast<std::size_t>(first) * size_of(buffer->dtype()), count, buffer->dtype());
 }
 
-/// One part of all the operands, combined on one device in the order of the members.
-BufferPtr combined(Op combine, const Pieces& operands, std::int64_t first, std::int64_t count, Device& device) {
+/// The graph that combines one part from each member, in their order.
+ir::Node combining(Op combine, DType dtype, int members) {
+  const ir::Node elements = ir::symbol("elements", 1, std::int64_t{1} << 40);
+  ir::Node total = ir::param(0, dtype, {elements});
+  for (int slot = 1; slot < members; ++slot) total = ir::binary(combine, total, ir::param(slot, dtype, {elements}));
+  return ir::tuple({total});
+}
+
+BufferPtr combined(const Executable& kernel, const Pieces& operands, std::int64_t first, std::int64_t count) {
+  Device& device = kernel.device();
   const DType dtype = operands.front()->dtype();
   if (count == 0) return device.create_buffer(0, dtype);
-  const ir::Node elements = ir::symbol("elements", 1, std::int64_t{1} << 40);
-  ir::Node total;
   Pieces parts;
   for (const BufferPtr& operand : operands) {
-    const ir::Node term = ir::param(static_cast<int>(parts.size()), dtype, {elements});
-    total = total ? ir::binary(combine, total, term) : term;
     BufferPtr& part = parts.emplace_back(part_of(operand, first, count));
     if (&part->device() == &device && first % kPartStep == 0) continue;
     const BufferPtr source = std::exchange(part, device.create_buffer(count, dtype));
     part->copy_from(*source);
   }
-  return make_executable(ir::tuple({total}), device)->run(parts, {{"elements", {count}}}).front();
+  return kernel.run(parts, {{"elements", {count}}}).front();
 }
 
 /// The parts, one after another, on the device of each of `members`.
@@ -54,13 +61,23 @@ Pieces joined(const Pieces& parts, const Pieces& members) {
 
 class Copying final : public collectives::Communicator {
  public:
+  Copying(const ir::Node& outputs, const std::vector<Device*>& members) {
+    for (const ir::Node& node : ir::toposort(outputs)) {
+      if ((!node.is(Op::AllReduce) && !node.is(Op::ReduceScatter)) || ops::crosses_processes(node)) continue;
+      const Op combine = node.as<ir::ReduceInfo>().op;
+      std::vector<ExecutablePtr>& kernels = kernels_[{combine, node.dtype()}];
+      const ir::Node graph = combining(combine, node.dtype(), static_cast<int>(members.size()));
+      while (kernels.size() < members.size()) kernels.push_back(make_executable(graph, *members[kernels.size()]));
+    }
+  }
+
   std::unique_ptr<collectives::Transfer> start(const Collective& collective, const Pieces& operands) override {
     return std::make_unique<collectives::Finished>(run(collective, operands));
   }
 
  private:
   // Each member combines one part. So the work is shared, and all members get the same bits.
-  static Pieces run(const Collective& collective, const Pieces& operands) {
+  [[nodiscard]] Pieces run(const Collective& collective, const Pieces& operands) const {
     if (collective.kind == Op::AllGather) return joined(operands, operands);
     if (collective.kind == Op::Broadcast) return joined({operands.at(collective.root)}, operands);
     const std::int64_t size = operands.front()->size();
@@ -68,19 +85,20 @@ class Copying final : public collectives::Communicator {
     const bool scatters = collective.kind == Op::ReduceScatter;
     const std::int64_t step = scatters ? size / members : (size / members / kPartStep + 1) * kPartStep;
     Pieces parts;
-    for (const BufferPtr& operand : operands) {
+    for (const ExecutablePtr& kernel : kernels_.at({collective.combine, operands.front()->dtype()})) {
       const std::int64_t first = std::min(std::ssize(parts) * step, size);
-      parts.push_back(combined(collective.combine, operands, first, std::min(step, size - first), operand->device()));
+      parts.push_back(combined(*kernel, operands, first, std::min(step, size - first)));
     }
     return scatters ? parts : joined(parts, operands);
   }
+
+  std::map<std::pair<Op, DType>, std::vector<ExecutablePtr>> kernels_;  ///< For each member.
 };
 
 }  // namespace
 
-collectives::Communicator& copying_communicator() {
-  static auto* const instance = new Copying;
-  return *instance;
+std::unique_ptr<collectives::Communicator> make_copying(const ir::Node& outputs, const std::vector<Device*>& members) {
+  return std::make_unique<Copying>(outputs, members);
 }
 
 }  // namespace pellucid

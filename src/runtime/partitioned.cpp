@@ -46,12 +46,8 @@ class Partitioned final : public Executable {
 
   [[nodiscard]] std::vector<BufferPtr> run(std::span<const BufferPtr> inputs,
                                            const ir::Bindings& bindings) const override {
-    for (const Node& symbol : symbols_) checked_value(symbol, bindings);
-    Given given(inputs.size());
-    for (const Node& param : params_)
-      given.at(param.number()) =
-          collectives::split_of(checked(inputs, param, bindings), *group_, param.shape(), bindings);
-    const Variant& variant = variant_for(given, inputs);
+    const Variant& variant = variant_for(inputs, bindings);
+    const Given& given = variant.given;
     if (is_profiling()) std::ranges::for_each(variant.partition.decisions, publish);
 
     std::vector<Pieces> values(inputs.size());
@@ -70,13 +66,15 @@ class Partitioned final : public Executable {
         copy.pieces()[i]->copy_from(*pieces_of(input).pieces()[i]);
     }
     std::vector<BufferPtr> results;
-    for (Pieces& pieces : variant.stages.run(std::move(values), bindings, copying_communicator())) {
+    for (Pieces& pieces : variant.stages.run(std::move(values), bindings, *variant.communicator)) {
       const std::int64_t rounds =
           rounds_of(outputs_[results.size()], variant.partition.results[results.size()], bindings);
       results.push_back(create_buffer(*group_, MultiBuffer(std::move(pieces), rounds)));
     }
     return results;
   }
+
+  void compile(std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const { variant_for(inputs, bindings); }
 
   [[nodiscard]] Device& device() const override { return *group_; }
   [[nodiscard]] const Compiled* compiled() const override { return nullptr; }
@@ -87,6 +85,7 @@ class Partitioned final : public Executable {
     collectives::Partition partition;
     ir::Nodes read;  ///< The Params whose values are needed, and not only their splits.
     Stages stages;
+    std::unique_ptr<collectives::Communicator> communicator;
   };
 
   static const Buffer& checked(std::span<const BufferPtr> inputs, const Node& param, const ir::Bindings& bindings) {
@@ -126,7 +125,12 @@ class Partitioned final : public Executable {
             .slow_path = resident};
   }
 
-  const Variant& variant_for(const Given& given, std::span<const BufferPtr> inputs) const {
+  const Variant& variant_for(std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
+    for (const Node& symbol : symbols_) checked_value(symbol, bindings);
+    Given given(inputs.size());
+    for (const Node& param : params_)
+      given.at(param.number()) =
+          collectives::split_of(checked(inputs, param, bindings), *group_, param.shape(), bindings);
     const std::lock_guard lock(mutex_);
     for (const auto& variant : variants_) {
       if (variant->given == given) return *variant;
@@ -151,9 +155,10 @@ class Partitioned final : public Executable {
                                      .slow_path = true});
     }
     Stages stages(partition.outputs, members_, options_, collectives::Across::Devices);
+    auto communicator = make_copying(partition.outputs, members_);
     std::ranges::for_each(partition.decisions, publish);
-    return *variants_.emplace_back(
-        std::make_unique<Variant>(Variant{given, std::move(partition), std::move(read), std::move(stages)}));
+    return *variants_.emplace_back(std::make_unique<Variant>(
+        Variant{given, std::move(partition), std::move(read), std::move(stages), std::move(communicator)}));
   }
 
   Node outputs_;
@@ -168,6 +173,10 @@ class Partitioned final : public Executable {
 };
 
 }  // namespace
+
+void compile_for(const Executable& executable, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) {
+  if (const auto* partitioned = dynamic_cast<const Partitioned*>(&executable)) partitioned->compile(inputs, bindings);
+}
 
 ExecutablePtr make_partitioned(const Node& outputs, Device& group, const ExecutableOptions& options) {
   return std::make_shared<Partitioned>(outputs, group, options);

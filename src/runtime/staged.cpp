@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "base/abandoning.h"
 #include "collectives/partition.h"
 #include "collectives/world.h"
+#include "device/timeline.h"
+#include "pellucid/base/error.h"
 #include "runtime/executables.h"
 
 namespace pellucid {
@@ -25,6 +28,78 @@ std::int64_t elements_of(const ir::Node& tensor, const ir::Bindings& bindings) {
     count *= extent.is(Op::Const) ? extent.number() : ir::evaluate(extent, bindings).integer();
   return count;
 }
+
+/// The inputs that a call has written in place. After the first, stopping would leave tensors half updated, and
+/// replicas that differ.
+class Written {
+ public:
+  void add(const BufferPtr& input) {
+    static const std::atomic<bool> kNever{false};
+    if (!uninterrupted_) uninterrupted_.emplace(kNever);
+    inputs_.push_back(input);
+  }
+
+  /// Has reading them throw IndexError, as after a bad index on a device that queues.
+  void spoil() const {
+    const auto failed = std::make_shared<PendingErrors>();
+    failed->calls.push_back(std::make_shared<std::atomic<Outcome>>(Outcome::Failed));
+    for (const BufferPtr& input : inputs_) input->set_errors(failed);
+  }
+
+ private:
+  std::optional<WorkingFor> uninterrupted_;
+  std::vector<BufferPtr> inputs_;
+};
+
+/// The state of one call.
+class Call {
+ public:
+  Call(const collectives::Staging& staging, std::vector<Pieces> inputs, ir::Bindings bindings)
+      : values_(std::move(inputs)), transfers_(staging.values), bindings_(std::move(bindings)) {
+    values_.resize(staging.inputs);
+    values_.resize(staging.values);
+  }
+
+  const Pieces& value(int number) {
+    if (const auto transfer = std::move(transfers_[number])) values_[number] = transfer->finish();
+    return values_[number];
+  }
+
+  void run(const collectives::Stage& stage, const std::vector<ExecutablePtr>& members,
+           collectives::Communicator& communicator) {
+    try {
+      for (std::size_t member = 0; member < members.size(); ++member) compute(stage, members, member);
+      for (const collectives::Exchange& exchange : stage.exchanges)
+        transfers_[exchange.result] = communicator.start(collective_of(exchange.collective), value(exchange.operand));
+    } catch (const IndexError&) {
+      written_.spoil();
+      throw;
+    }
+    for (const int expired : stage.expired) {
+      value(expired);
+      values_[expired].clear();
+    }
+  }
+
+ private:
+  void compute(const collectives::Stage& stage, const std::vector<ExecutablePtr>& members, std::size_t member) {
+    // A lone device may be a member itself, in a stage of its group's.
+    if (members.size() > 1) bindings_[collectives::kMemberSymbol] = {static_cast<std::int64_t>(member)};
+    std::vector<BufferPtr> inputs;
+    for (const int input : stage.inputs) inputs.push_back(value(input)[member]);
+    std::vector<BufferPtr> results = members[member]->run(inputs, bindings_);
+    for (const int slot : stage.donated) written_.add(inputs[slot]);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      values_[stage.results[i]].resize(members.size());
+      values_[stage.results[i]][member] = std::move(results[i]);
+    }
+  }
+
+  std::vector<Pieces> values_;
+  std::vector<std::unique_ptr<collectives::Transfer>> transfers_;
+  ir::Bindings bindings_;
+  Written written_;
+};
 
 class Staged final : public Executable {
  public:
@@ -72,39 +147,10 @@ Stages::Stages(const ir::Node& outputs, const std::vector<Device*>& members, con
 
 std::vector<Pieces> Stages::run(std::vector<Pieces> inputs, const ir::Bindings& bindings,
                                 collectives::Communicator& communicator) const {
-  std::vector<Pieces> values = std::move(inputs);
-  values.resize(staging_.inputs);
-  values.resize(staging_.values);
-  std::vector<std::unique_ptr<collectives::Transfer>> transfers(values.size());
-  const auto value = [&](int number) -> const Pieces& {
-    if (const auto transfer = std::move(transfers[number])) values[number] = transfer->finish();
-    return values[number];
-  };
-
-  ir::Bindings own = bindings;
-  for (std::size_t number = 0; number < executables_.size(); ++number) {
-    const collectives::Stage& stage = staging_.stages[number];
-    const std::size_t members = executables_[number].size();
-    for (std::size_t member = 0; member < members; ++member) {
-      // A lone device may be a member itself, in a stage of its group's.
-      if (members > 1) own[collectives::kMemberSymbol] = {static_cast<std::int64_t>(member)};
-      std::vector<BufferPtr> buffers;
-      for (const int input : stage.inputs) buffers.push_back(value(input)[member]);
-      buffers = executables_[number][member]->run(buffers, own);
-      for (std::size_t i = 0; i < buffers.size(); ++i) {
-        values[stage.results[i]].resize(members);
-        values[stage.results[i]][member] = std::move(buffers[i]);
-      }
-    }
-    for (const collectives::Exchange& exchange : stage.exchanges)
-      transfers[exchange.result] = communicator.start(collective_of(exchange.collective), value(exchange.operand));
-    for (const int expired : stage.expired) {
-      value(expired);
-      values[expired].clear();
-    }
-  }
+  Call call(staging_, std::move(inputs), bindings);
+  for (std::size_t i = 0; i < executables_.size(); ++i) call.run(staging_.stages[i], executables_[i], communicator);
   std::vector<Pieces> outputs;
-  for (const int output : staging_.outputs) outputs.push_back(value(output));
+  for (const int output : staging_.outputs) outputs.push_back(call.value(output));
   return outputs;
 }
 

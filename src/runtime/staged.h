@@ -31,7 +31,10 @@ ExecutablePtr make_staged(const ir::Node& outputs, Device& device, const Executa
 /// any other device, and are then copied.
 ExecutablePtr make_partitioned(const ir::Node& outputs, Device& group, const ExecutableOptions& options);
 
-/// The collectives among the devices of one process, made of their copies and kernels.
-collectives::Communicator& copying_communicator();
+/// Compiles all that a call of a group's executable with these inputs needs. Any other has done that already.
+void compile_for(const Executable& executable, std::span<const BufferPtr> inputs, const ir::Bindings& bindings);
+
+/// The collectives of a graph among the devices of one process, made of their copies and kernels.
+std::unique_ptr<collectives::Communicator> make_copying(const ir::Node& outputs, const std::vector<Device*>& members);
 
 }  // namespace pellucid

@@ -102,7 +102,7 @@ std::optional<JitCache::Values> JitCache::call(std::span<const Argument> argumen
   if (is_capturing() || ops::is_differentiating()) return std::nullopt;
   Values results;
   if (mode == Mode::Compile) {
-    state_->find_or_capture(arguments, key, body)->compile();
+    state_->find_or_capture(arguments, key, body)->compile(arguments);
     return results;
   }
   Replay::Outcome outcome = Replay::Outcome::Changed;

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "pellucid/device/backend.h"
 #include "pellucid/device/group.h"
+#include "runtime/staged.h"
 #include "tensor/builder.h"
 #include "tensor/call_form.h"
 #include "tensor/canonical.h"
@@ -190,9 +191,11 @@ void Replay::find_constants() {
       Precomputed::Source{name_, graph_, device_, options_, origins_, static_cast<int>(inputs_.size()), slots});
 }
 
-void Replay::compile() const {
+void Replay::compile(Arguments arguments) const {
   if (precomputed_) {
     precomputed_->compile();
+  } else if (Call call; is_group(*device_) && prepare(arguments, call) == Outcome::Done) {
+    compile_for(executable(), call.inputs, call.bindings);
   } else {
     executable();
   }

@@ -27,7 +27,7 @@ class Replay {
   };
   Outcome run(Arguments arguments, JitCache::Values& results) const;
   Outcome bind(Arguments arguments, BoundGraph& graph) const;
-  void compile() const;
+  void compile(Arguments arguments) const;
 
  private:
   using Registers = Formulas::Values;

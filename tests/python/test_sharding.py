@@ -7,6 +7,7 @@ import pellucid as pel
 import pytest
 import torch
 import torch.nn.functional as F
+from checkpoints import write_small_model
 from op_cases import GROUPS, integers, normal, put
 from pellucid import nn, optim
 from pellucid.distributed import pieces, place_like, replicate, shard, sharding_of
@@ -244,6 +245,34 @@ def test_an_index_out_of_range_on_any_device_is_an_error(pair):
             pel.eval(table[spread(np.array(ids), pair, 0)])
 
 
+def test_a_write_that_only_some_devices_made_cannot_be_read():
+    x, table = spread(normal(4, 3), CPUS, 0), spread(normal(5), CPUS, None)
+
+    @pel.jit
+    def fill(ids):
+        # The scan is a kernel of its own, so each device finds a bad index before it writes.
+        x[:, :2] = pel.cumulative_sum(table[ids], axis=1)
+
+    with pytest.raises(IndexError):
+        fill(spread(np.array([[0, 1], [1, 2], [2, 3], [3, 9]]), CPUS, 0))
+    with pytest.raises(IndexError):
+        x.numpy()
+
+
+def test_a_model_trains_with_its_batch_sharded(tmp_path, moves):
+    theirs = write_small_model(tmp_path, "llama", num_hidden_layers=1, hidden_size=16, intermediate_size=8)
+    ours = pel.models.load(tmp_path, dtype=pel.float32, device=",".join(TWO))
+    ids = integers(2, 5, low=0, high=256, dtype=np.int64)
+    expected = theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss
+    expected.backward()
+    step = pel.jit(nn.value_and_grad(ours, lambda x: nn.cross_entropy(ours(x[:, :-1]), x[:, 1:])))
+    loss, gradients = step(spread(ids, TWO, 0))
+    assert "an all-gather" not in moves()
+    close(loss, expected.item())
+    for name, parameter in theirs.named_parameters():
+        close(gradients[name], parameter.grad)
+
+
 def test_a_gradient_passes_through_placements_inside_jit():
     x, weight = normal(4, 6), normal(6, 2)
     f = pel.jit(pel.grad(lambda x, w: pel.sum((shard(x, TWO) @ w.to("interp,interp:1")) ** 2), argnums=(0, 1)))
@@ -269,9 +298,11 @@ def losses_of(model, batches, place, jit=pel.jit):
         optimizer.step(optim.clip_grad_norm(grads, 0.5)[0])
         return loss
 
-    losses = [step(*map(place, batches[0])).item()]
+    placed = [[place(x) for x in batch] for batch in batches]
+    if jit is pel.jit:
+        step.compile(*placed[0])
     with pel.forbid_compilation() if jit is pel.jit else contextlib.nullcontext():
-        return losses + [step(*map(place, batch)).item() for batch in batches[1:]]
+        return [step(*batch).item() for batch in placed]
 
 
 def pytorch_losses(model, batches):
@@ -354,4 +385,7 @@ def test_attention_and_convolution_stay_whole_kernels_on_each_device(moves):
     for actual, expected in zip(f(*inputs), (x.grad, weight.grad), strict=True):
         close(actual, expected)
     assert moves() == ["an all-reduce"]
-    assert any("attention_key_gradient" in kernel.ops for kernel in pel.explain(f, *inputs).kernels)
+    assert any(
+        "attention_key_gradient" in kernel.ops
+        for kernel in pel.explain(f, *inputs, repeats=1, measure_peaks=False).kernels
+    )
