@@ -200,7 +200,18 @@ class Preparer {
     return relayout.restored(node);
   }
 
+  /// Narrow integers less their zero point are stored narrow, which also tells the product how few bits they have.
+  void keep_narrow(const Node& factor) {
+    const Node& difference = under_views(factor);
+    if (!is_integer(factor.dtype()) || !difference.is(Op::Sub)) return;
+    const Node narrow = narrow_form(difference[0]);
+    if (!narrow || under_views(narrow).rank() == 0) return;
+    result_.stored.insert(under_views(narrow));
+    result_.inlined.insert(difference);
+  }
+
   Node contraction(const Node& node) {
+    for (const Node& factor : node[0].sources()) keep_narrow(factor);
     Nodes operands{narrow_form(node[0][0]), narrow_form(node[0][1])};
     const bool narrow = operands[0] && operands[1];
     const MatrixRow* row =

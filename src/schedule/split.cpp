@@ -52,6 +52,15 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
   std::int64_t parts =
       std::min({wanted / blocks, length * std::min(results, side_by_side) * 8 / kLongReduction, shares(axis)});
   if (length * std::min(results, side_by_side) < kLongReduction || parts < 4 || x.rank() == kMaxRank) return node;
+  // Equal shares of an unknown number of rows would put a division in every address. Rows are shares enough.
+  const bool has_rows = axes.size() > 1 && side_by_side == 1 && !x.shape()[axis].is(Op::Const) &&
+                        x.shape().back().is(Op::Const) && x.shape().back().number() >= granule(x, x.rank() - 1);
+  if (has_rows) {
+    const Node rows = reduce(op, x, {axes.back()});
+    notes.stored.insert(rows);
+    const Node rest = reduce(op, rows, {axes.begin(), axes.end() - 1});
+    return target.max_threads == 1 ? rest : split_reduction(rest, target, notes);
+  }
   parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
 
   const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));

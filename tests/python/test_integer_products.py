@@ -70,3 +70,18 @@ def test_quantised_operators_take_their_zero_points(tmp_path, device, body, x, w
     np.testing.assert_array_equal(got, onnxruntime.InferenceSession(path).run(None, inputs)[0], strict=True)
     if "x86" in pel.device(device).description:
         assert ("pmaddwd" in plans) == tiled
+
+
+def test_dynamic_quantisation_of_any_number_of_rows_keeps_its_bytes(tmp_path):
+    text = """g (float[n, s, 64] x) => (int32[n, s, 24] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        y = MatMulInteger(q, w, zero, w_zero)
+    }"""
+    path = write(tmp_path, text, w=integers(np.uint8, 64, 24), w_zero=integers(np.uint8, 24))
+    model, inputs = pel.onnx.load(path, device="cpu"), {"x": RANDOM.standard_normal((2, 9, 64), np.float32)}
+    with pel.profile() as profile:
+        got = model(inputs)["y"].numpy()
+    np.testing.assert_array_equal(got, onnxruntime.InferenceSession(path).run(None, inputs)[0], strict=True)
+    assert not any("concat" in launch.ops for launch in profile)
+    if "x86" in pel.device("cpu").description:
+        assert any("pmaddwd" in launch.plan for launch in profile)
