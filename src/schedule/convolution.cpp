@@ -26,11 +26,27 @@ Node spread(const Node& x, DType dtype, const Nodes& shape) {
   return broadcast_to("convolution", ir::cast(x, dtype), shape);
 }
 
+/// `x`, whose channels are last, without the zeros that a pad put around it. The sweeps get them as their padding, which
+/// needs no copy of `x`.
+Node without_zero_border(Node x, Sweeps& sweeps) {
+  const auto is_zero = [](const Node& part) { return ir::is_constant(under_views(part), 0); };
+  while (x.is(Op::Concat) && x.number() >= 1 && x.number() <= std::ssize(sweeps)) {
+    const auto parts = std::span(x.sources()).subspan(1);
+    const auto inner = std::ranges::find_if_not(parts, is_zero);
+    if (inner == parts.end() || !std::all_of(inner + 1, parts.end(), is_zero)) break;
+    Node& before = sweeps[x.number() - 1].before;
+    for (auto part = parts.begin(); part != inner; ++part) before = simplify(before + part->shape()[x.number()]);
+    x = Node(*inner);
+  }
+  return x;
+}
+
 /// [batch, windows..., groups, kernel..., channels of a group], as a view of memory.
 Node windows_of(const Correlation& what) {
   Sweeps sweeps = what.sweeps;
   const auto axes = static_cast<int>(sweeps.size());
-  Node x = with_contiguous_rows(with_stored_padding(channels_last(what.x), 1, sweeps));
+  Node x = without_zero_border(channels_last(what.x), sweeps);
+  x = with_contiguous_rows(with_stored_padding(x, 1, sweeps));
   for (int i = axes - 1; i >= 0; --i) x = unfold(x, 1 + i, sweeps[i], ir::constant(x.dtype(), 0));
   Nodes shape = with_extent(x.shape(), x.rank() - 1, index(what.groups));
   shape.push_back(simplify(what.x.shape()[1] / what.groups));

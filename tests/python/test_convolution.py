@@ -72,3 +72,19 @@ def test_the_input_gradient_of_a_strided_convolution_multiplies_no_zeros():
         pel.eval(pel.grad(lambda x: pel.sum(nn.conv2d(x, weight, stride=2, padding=1) * seed))(x))
     forward = 2 * 16 * 16 * 16 * 16 * 9
     assert forward <= sum(launch.operations for launch in profile if launch.kernel.startswith("matmul")) < 1.3 * forward
+
+
+@pytest.mark.parametrize("fill", [0, 1])
+def test_a_pad_of_zeros_joins_the_convolution_after_it(fill):
+    def ours(x, first, second):
+        padded = pel.pad(nn.conv2d(x, first), [(0, 0), (0, 0), (0, 1), (2, 1)], fill)
+        return nn.conv2d(padded, second, stride=2, padding=(1, 0), groups=16)
+
+    inputs = x, first, second = draw("float32", (2, 4, 6, 7), (16, 4, 1, 1), (16, 1, 3, 3))
+    arguments = [upload(each, "cpu") for each in inputs]
+    with pel.profile() as profile:
+        got = ours(*arguments)
+        pel.eval(got)
+    padded = F.pad(F.conv2d(x.double(), first.double()), (2, 1, 0, 1), value=fill)
+    assert_close(got, F.conv2d(padded, second.double(), stride=2, padding=(1, 0), groups=16), "float32")
+    assert any("concat" in launch.ops for launch in profile) == (fill != 0)
