@@ -1,5 +1,6 @@
 #include "lower/linearize.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -24,7 +25,7 @@ bool is_declaration(const Node& node) {
 
 class Linearizer {
  public:
-  explicit Linearizer(const Node& body) {
+  Linearizer(const Node& body, bool hoists) : hoists_(hoists) {
     for (const Node& node : toposort(body, [](const Node& node) { return !is_described_by_host(node); })) {
       if (node.is(Op::Store)) written_.insert(node[0][0]);
       if (node.is(Op::FragmentStore)) written_.insert(node[0][0]);
@@ -114,8 +115,21 @@ class Linearizer {
     for (; in_scope_.size() > outer; in_scope_.pop_back()) listings_.at(in_scope_.back()).pop_back();
   }
 
+  /// Computes the divisions by variables in `body` that need only what is known already, and no memory.
+  void hoist_divisions(const Node& body) {
+    NodeSet known;
+    for (const Node& node : toposort(body, [](const Node& node) { return !is_described_by_host(node); })) {
+      const bool given = node.is(Op::Const) || ((is_declaration(node) || node.is(Op::Range)) && available(node));
+      const auto is_known = [&](const Node& source) { return known.contains(source); };
+      if (!given && !(is_arithmetic(node.op()) && std::ranges::all_of(node.sources(), is_known))) continue;
+      known.insert(node);
+      if ((node.is(Op::FloorDiv) || node.is(Op::Mod)) && !node[1].is(Op::Const)) compute(node);
+    }
+  }
+
   void loop(const Node& variable, const Node& body) {
     compute(variable[0]);
+    if (hoists_) hoist_divisions(body);
     // What a later round will have changed is stale from the first round on.
     for (const Node& inner : toposort(body, [](const Node& node) { return node.dtype() == DType::Void; }))
       invalidate(changed_by(inner));
@@ -155,6 +169,7 @@ class Linearizer {
     }
   }
 
+  bool hoists_;
   Nodes instructions_;
   NodeSet written_;
   NodeMap<std::vector<Listing>> listings_;
@@ -164,6 +179,8 @@ class Linearizer {
 
 }  // namespace
 
-Nodes linearize(const Node& body) { return Linearizer(body).take(); }
+Nodes linearize(const Node& body, const Target& target) {
+  return Linearizer(body, target.language == Language::C).take();
+}
 
 }  // namespace pellucid::lower

@@ -45,7 +45,7 @@ Program lower(const Node& grid, const Nodes& buffers, const Target& target, cons
   const Node body = pass("widths", choose_widths(per_thread, target));
 
   Program program{.name = info.name,
-                  .instructions = linearize(body),
+                  .instructions = linearize(body, target),
                   .buffers = buffers,
                   .blocks = grid[1],
                   .threads = info.threads,

@@ -26,8 +26,8 @@ Node spread(const Node& x, DType dtype, const Nodes& shape) {
   return broadcast_to("convolution", ir::cast(x, dtype), shape);
 }
 
-/// `x`, whose channels are last, without the zeros that a pad put around it. The sweeps get them as their padding, which
-/// needs no copy of `x`.
+/// `x`, whose channels are last, without the zeros that a pad put around it. The sweeps get them as their padding,
+/// which needs no copy of `x`.
 Node without_zero_border(Node x, Sweeps& sweeps) {
   const auto is_zero = [](const Node& part) { return ir::is_constant(under_views(part), 0); };
   while (x.is(Op::Concat) && x.number() >= 1 && x.number() <= std::ssize(sweeps)) {

@@ -66,6 +66,8 @@ class Regions {
     for (const Node& node : stored) ++consumers_[node];
   }
 
+  [[nodiscard]] int consumers(const Node& node) const { return consumers_.at(node); }
+
   void visit(const Node& node, Upstream& facts, const NodeMap<Upstream>& known) {
     if (node.is(Op::Reduce) || node.is(Op::Call)) {
       regions_[node] = {.order = regions_.size(), .open = consumers_[node]};
@@ -186,6 +188,10 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
     if (spread && !known.at(spread).tiled) cost.operations += kStoreCost;
     const bool pointwise = is_arithmetic(node.op()) || node.is(Op::Concat);
     const double bytes = bytes_of(node);
+    // If either must be stored, that costs no more for a norm's scale and shift than for the value that only they use.
+    const bool ends_chain = node.is(Op::Fma) && is_arithmetic(node[0].op()) && node[0].shape() == node.shape() &&
+                            !known.at(node[0]).cheap && regions.consumers(node[0]) == 1;
+    if (ends_chain) cost.operations += kStoreCost;
     // The margin lets small broadcast operands, such as a bias, come along.
     facts.cheap =
         is_free(node) || (pointwise && !facts.closes && cost.operations <= kStoreCost && cost.bytes <= 1.25 * bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
@@ -17,6 +18,9 @@ using namespace ir;
 constexpr std::int64_t kLongestStride = 256;
 /// Two units with a latency of four cycles need that many independent sums.
 constexpr int kFewestSums = 8;
+/// Fewer rows are not worth a block of their own, and more would push b out of L2 with their sums.
+constexpr std::int64_t kFewestRows = 24;
+constexpr std::int64_t kMostRows = 1056;
 
 bool is_plain_load(const Node& x) { return x.is(Op::Load) && x.size() == 1 && !reads_memory(x[0]); }
 
@@ -30,8 +34,9 @@ int round_up(std::int64_t value, std::int64_t unit) {
 }
 
 /// The time of a register tile's step, in multiply-adds. A small tile waits for its sums, and loads more for each.
+/// The vectors of b come from L2, so they cost more than the elements of a.
 double step_cost(int height, int vectors) {
-  return std::max(height * vectors, kFewestSums) * (1 + 0.25 / vectors + 0.25 / height);
+  return std::max(height * vectors, kFewestSums) * (1 + 0.2 / vectors + 0.5 / height);
 }
 
 /// The register tile that wastes least on the edges. `only` fixes its vectors unless it is 0.
@@ -55,8 +60,8 @@ void choose_register_tile(Plan& plan, const MatrixRow& row, std::int64_t m, std:
 /// The numbers of rows that a plan must suit. A length that is not known may well be short.
 Ints likely_rows(const Node& extent) {
   Ints counts{std::max<std::int64_t>(typical(extent), 1)};
-  for (const std::int64_t count : {16, 128}) {
-    if (count >= extent.min() && count < counts.front()) counts.push_back(count);
+  for (const std::int64_t count : {std::int64_t{16}, std::int64_t{128}, extent.min()}) {
+    if (count >= std::max<std::int64_t>(extent.min(), 16) && count < counts.front()) counts.push_back(count);
   }
   return counts;
 }
@@ -90,29 +95,39 @@ Plan make_plan(const Contraction& product, const MatrixRow& row, const Target& t
   plan.depth = round_up(divide_up(k, steps), a.piece != 0 ? a.piece : plan.vector);
   const std::int64_t most_panels = std::clamp<std::int64_t>(capacity / plan.depth / width, 1, divide_up(n, width));
 
-  const auto time = [&](std::int64_t rows, std::int64_t columns, std::int64_t height) {
+  const int unit = row_unit(plan, a);
+  const auto time = [&](const Plan& candidate, std::int64_t height) {
+    const bool known = product.m[0].is(Op::Const);
+    const std::int64_t cuts = std::max(divide_up(height, candidate.rows),
+                                       known ? 1 : std::min<std::int64_t>(candidate.cuts, height / kFewestRows));
+    const std::int64_t rows = known ? candidate.rows : round_up(divide_up(height, cuts), unit);
     const std::int64_t used = std::min<std::int64_t>(rows, round_up(height, plan.row_slots));
+    const std::int64_t columns = candidate.columns;
     const std::int64_t blocks = stack * divide_up(height, rows) * divide_up(n, columns);
     // Half a block is the wait at the end, when one processor has been slower than the others.
-    return static_cast<double>(2 * divide_up(blocks, target.processors) + 1) *
+    return static_cast<double>(2 * divide_up(blocks, target.processors) + (target.processors > 1 ? 1 : 0)) *
            static_cast<double>(used * columns + column_cost * columns + row_cost * used) / static_cast<double>(height);
   };
-  double best = 0;
+  const std::int64_t most_cuts = std::max(16 * std::int64_t{target.processors}, divide_up(m, 256));
+  Plan best = plan;
+  double least = 0;
   for (std::int64_t panels = 1; panels <= most_panels; ++panels) {
-    for (std::int64_t cuts = 1; cuts <= std::max<std::int64_t>(16 * std::int64_t{target.processors}, divide_up(m, 256));
-         cuts += divide_up(cuts, 4)) {
-      const std::int64_t rows = divide_up(divide_up(m, cuts), row_unit(plan, a)) * row_unit(plan, a);
-      const std::int64_t columns = panels * width;
-      if (rows * columns * size_of(row.accumulator) > target.local_bytes / 4) continue;
+    plan.columns = static_cast<int>(panels * width);
+    for (std::int64_t cuts = 1; cuts <= most_cuts; cuts += divide_up(cuts, 4)) {
+      const std::int64_t room = target.local_bytes / 4 / size_of(row.accumulator) / plan.columns;
+      if (product.m[0].is(Op::Const)) {
+        if (divide_up(m, cuts) > room) continue;
+        plan.rows = round_up(divide_up(m, cuts), unit);
+      } else {
+        plan.rows = round_up(std::min({kMostRows, room, product.m[0].max()}), unit);
+        plan.cuts = static_cast<int>(cuts);
+      }
       double total = 0;
-      for (const std::int64_t height : heights) total += time(rows, columns, height);
-      if (best != 0 && total >= best) continue;
-      best = total;
-      plan.rows = static_cast<int>(rows);
-      plan.columns = static_cast<int>(columns);
+      for (const std::int64_t height : heights) total += time(plan, height);
+      if (least == 0 || total < least) std::tie(best, least) = std::pair(plan, total);
     }
   }
-  return plan;
+  return best;
 }
 
 Plans alternatives(const Plan& usual, const RowAccess& a, const MatrixRow& row, const Target& target) {
@@ -186,6 +201,13 @@ int panel_width(std::int64_t columns, DType sum, const Target& target) {
   Plan plan;
   choose_register_tile(plan, *row, std::int64_t{7} * kStrip, std::max<std::int64_t>(columns, 1), 0, false);
   return plan.column_slots * row->n;
+}
+
+Node rows_in_block(const Node& extent, const Plan& plan, const RowAccess& a) {
+  if (extent.is(Op::Const)) return index(plan.rows);
+  const int unit = row_unit(plan, a);
+  const Node cuts = maximum(maximum(ceil_div(extent, plan.rows), minimum(extent / kFewestRows, plan.cuts)), 1);
+  return simplify(maximum(minimum(ceil_div(extent, cuts * unit), plan.rows / unit), 1) * unit);
 }
 
 int short_height(const Contraction& product, const Plan& plan) {

@@ -32,6 +32,9 @@ bool columns_in_place(const Contraction& product, int width);
 /// The width that a matrix of that many columns is best packed in, or 0 if the target's products take no panels.
 int panel_width(std::int64_t columns, DType sum, const Target& target);
 
+/// How many rows each block takes of `extent`.
+Node rows_in_block(const Node& extent, const Plan& plan, const RowAccess& a);
+
 /// The height of a second register tile for the last rows of a block, or 0 if that is not worth its code.
 int short_height(const Contraction& product, const Plan& plan);
 

@@ -26,9 +26,10 @@ class Emitter {
         width_(plan.vector * plan.column_slots),
         depth_(static_cast<int>(divide_up(plan.depth, plan.vector)) * plan.vector),
         a_(row_access(product)),
+        block_rows_(rows_in_block(product.m[0], plan, a_)),
         builder_(grid()),
         batch_(builder_.places(product.batch)),
-        rows_(product.m[0], plan.rows, builder_.block().back()),
+        rows_(rows_of_block()),
         columns_(product.n[0], plan.columns, builder_.block()[product.batch.size()]),
         steps_(simplify(maximum(ceil_div(product.k[0], plan.depth), 1))) {}
 
@@ -67,8 +68,16 @@ class Emitter {
  private:
   [[nodiscard]] Nodes grid() const {
     Nodes blocks = extents_of(product_.batch);
-    blocks.insert(blocks.end(), {ceil_div(product_.n[0], plan_.columns), ceil_div(product_.m[0], plan_.rows)});
+    blocks.insert(blocks.end(), {ceil_div(product_.n[0], plan_.columns), ceil_div(product_.m[0], block_rows_)});
     return blocks;
+  }
+
+  [[nodiscard]] Span rows_of_block() const {
+    Span span(product_.m[0], plan_.rows, builder_.block().back());
+    if (block_rows_.is(Op::Const) && block_rows_.number() == plan_.rows) return span;
+    span.start = simplify(builder_.block().back() * block_rows_);
+    span.length = simplify(maximum(minimum(product_.m[0] - span.start, block_rows_), 1));
+    return span;
   }
 
   [[nodiscard]] Node b_at(const Node& column, const Node& k) const {
@@ -116,7 +125,8 @@ class Emitter {
         packed_width(product_.b, product_.n, product_.k) != width_) {
       return;
     }
-    const Node wraps = (step_ + 1) / steps_;
+    // The next block has other columns only after the last rows.
+    const Node wraps = where(lt(rows_.start + rows_.length, product_.m[0]), index(0), simplify((step_ + 1) / steps_));
     const Node next = b_at(columns_.start + j + wraps * plan_.columns, (step_ + 1) % steps_ * plan_.depth);
     const Node& address = (next.is(Op::Cast) ? next[0] : next)[0];
     const Node share = ceil_div(index(width_), maximum(ceil_div(rows_.length, plan_.row_slots), 1));
@@ -222,6 +232,7 @@ class Emitter {
   int width_;
   int depth_;  ///< Of a step, in whole vectors.
   RowAccess a_;
+  Node block_rows_;
   Builder builder_;
   Places batch_;
   Span rows_;
@@ -233,6 +244,21 @@ class Emitter {
   Node k_length_;
 };
 
+/// Matrices of a stack that share b become one, so that b is read once for all of them. A row's address is computed
+/// once for a whole sum, so divisions in it cost little, unless vectors run along the rows.
+void join_rows(Contraction& product) {
+  Nodes rows{product.m};
+  Nodes stack;
+  for (const Node& range : product.batch) (depends_on(product.b, range) ? stack : rows).push_back(range);
+  const auto has_vectors = [&](const Node& range) {
+    return contiguous_bytes(tuple({product.a, product.group}), range) > 0;
+  };
+  if (rows.size() == 1 || std::ranges::any_of(rows, has_vectors)) return;
+  std::ranges::sort(rows, {}, &Node::number);
+  product.m = join(rows, 0, product.a, product.group);
+  product.batch = stack;
+}
+
 }  // namespace
 
 Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner) {
@@ -243,6 +269,7 @@ Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const T
     std::swap(ordered.m, ordered.n);
     std::swap(ordered.a, ordered.b);
   }
+  join_rows(ordered);
   const Plan plan = plan_blocked(ordered, row, target, planner);
   return {.grid = Emitter(ordered, row, plan).build(), .plan = plan};
 }

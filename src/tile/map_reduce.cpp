@@ -267,6 +267,24 @@ class Emitter {
     return place(expression, builder_.places(rows_.batch) + Places{row_.moved(r), column.moved(c)}, values);
   }
 
+  /// A processor's own prefetcher stops at each page, which costs a matrix times a vector a third of its bandwidth.
+  void prefetch(const Place& column) {
+    constexpr int kLine = 64;
+    constexpr int kAhead = 4096;
+    if (target_.max_threads > 1 || plan_.form != Form::AlongColumns || column.edge != Edge::Inside) return;
+    for (const Node& access : accesses_of(rows_.body())) {
+      const Node& buffer = access[0][0];
+      const int size = size_of(buffer.dtype());
+      const bool streams = access.is(Op::Load) && is_contiguous(access, rows_.column) && !reads_memory(access[0]) &&
+                           depends_on(access[0], rows_.row) && buffer.shape()[0].min() > 2 * target_.l1_bytes / size;
+      for (int r = 0; streams && r < layout_.extent(0); ++r) {
+        const Node offset = at(access[0][1], column, index(r), index(0));
+        for (int byte = 0; byte < layout_.extent(1) * size; byte += kLine)
+          builder_.emit(Op::Prefetch, {buffer, offset + (kAhead + byte) / size});
+      }
+    }
+  }
+
   void reduce(int pass) {
     // A row that takes one step needs no running value, and its loads serve every pass.
     const bool once = rows_.column[0].max() <= layout_.extent(1) && rows_.column[0].min() > 0;
@@ -280,6 +298,7 @@ class Emitter {
       if (!once) builder_.fill(running.back().second, identity_of(reduction.op, reduction.result.dtype()));
     }
     over_columns([&](const Place& column) {
+      if (pass == 0) prefetch(column);
       builder_.map(sums, [&](const Node& r, const Node& c) {
         Nodes stores;
         for (const auto& [reduction, tile] : running) {

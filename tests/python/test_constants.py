@@ -88,3 +88,24 @@ def test_a_function_of_constants_alone_runs_in_every_call():
     a = pel.asarray(floats(32, 32))
     square = pel.jit(lambda: a @ a)
     assert [launches_of(square), launches_of(square)] == [1, 1]
+
+
+def test_rows_of_unknown_number_are_shared_among_the_threads():
+    """The rows lie in two axes with the heads between them, as they do after attention."""
+    weight, threads = floats(48, 64), pel.thread_count()
+    captured = pel.asarray(weight, device="cpu")
+    layer = pel.jit(
+        lambda x: nn.linear(pel.permute_dims(x, (0, 2, 1, 3)).reshape(x.shape[0], x.shape[2], 64), captured),
+        dynamic={0: {0: pel.Dim("batch"), 2: pel.Dim("length")}},
+    )
+    pel.set_threads(4)
+    try:
+        for batch, length in [(1, 3), (5, 1), (3, 67), (2, 9001)]:
+            x = floats(batch, 2, length, 32)
+            with pel.profile() as profile:
+                got = layer(pel.asarray(x, device="cpu"))
+                assert_product(got, x.transpose(0, 2, 1, 3).reshape(batch, length, 64), weight)
+            (blocks,) = (launch.blocks for launch in profile if launch.kernel.startswith("matmul"))
+            assert blocks == 1 if batch * length < 8 else blocks >= 4
+    finally:
+        pel.set_threads(threads)
