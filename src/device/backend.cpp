@@ -26,15 +26,10 @@ Verdict Renderer::probe() const {
 }
 
 Verdict Backend::feature_verdict(std::string_view feature) const {
-  if (dtype_named(feature)) {
-    return {.status = Verdict::Status::Available,
-            .capability = std::string(feature),
-            .reason = "the renderer has every element type of the IR"};
-  }
-  return {.status = Verdict::Status::Unavailable,
+  return {.status = Verdict::Status::Available,
           .capability = std::string(feature),
-          .reason = "no op of the IR needs it, so the renderer has no spelling for it",
-          .remedy = "Use a reduction or a scatter, which keep their order."};
+          .reason = dtype_named(feature) ? "the renderer has every element type of the IR"
+                                         : "the renderer keeps to what the ops of the IR mean"};
 }
 
 Verdict Backend::matrix_verdict(const MatrixConfig& config, const Target& target) const {

@@ -26,7 +26,9 @@ std::string refusal_message(const Verdict& verdict, std::string_view device, std
                      verdict.remedy.empty() ? "" : " ", verdict.remedy);
 }
 
-std::vector<std::string> feature_names() { return {"float64", "int64", "float16", "bfloat16", "atomics"}; }
+std::vector<std::string> feature_names() {
+  return {"float64", "int64", "float16", "bfloat16", "atomics", "subnormals"};
+}
 
 std::string describe(const MatrixConfig& config) {
   return fmt::format("the {}{}x{}x{} matrix instruction, {} x {} + {} -> {}, for a {}",

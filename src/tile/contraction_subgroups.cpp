@@ -50,7 +50,7 @@ class Chooser {
   [[nodiscard]] Plans plans() const {
     Plans plans;
     for (const Split& split : kSplits) {
-      for (int depth = 128 / size_of(row_.operand); depth >= row_.k; depth /= 2) {
+      for (int depth = 4 * row_.k; depth >= row_.k; depth /= 2) {
         for (const int stages : {3, 4, 2, 1}) {
           const Plan plan{.form = Form::Resident,
                           .instruction = row_.name,

@@ -30,6 +30,10 @@ def assert_matches(case: Case, results: list[pel.Tensor]) -> None:
             continue
         limits = ml_dtypes.finfo(expected.dtype)
         eps, least = float(limits.eps), float(limits.smallest_subnormal)
+        # Vulkan lets a driver that does not promise to keep float32 subnormals give zero for one.
+        flushed = (actual == 0) & (expected != 0) & (np.abs(expected) < np.finfo(np.float32).smallest_normal)
+        if flushed.any() and limits.nexp == 8 and not pel.device(result.device).feature_verdict("subnormals").permits:
+            expected = np.where(flushed, actual, expected)
         relative, absolute = case.relative * eps, case.absolute * eps + case.relative * least
         np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), relative, absolute)
 

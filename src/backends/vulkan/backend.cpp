@@ -27,7 +27,7 @@ class Vulkan final : public Backend, private Renderer {
         queue_(context_),
         memory_(queue_),
         pipelines_(queue_) {
-    if (has_feature(hardware.target, fmt::format("{}32", spirv_feature::kSubnormals))) return;
+    if (keeps_subnormals()) return;
     publish({.site = "numerics",
              .op = hardware.properties.deviceName,
              .chose = "to leave float32 subnormals to the driver, which may flush them",
@@ -62,15 +62,21 @@ class Vulkan final : public Backend, private Renderer {
   }
 
   [[nodiscard]] Verdict feature_verdict(std::string_view feature) const override {
-    if (feature != "float64" && feature != "int64") return Backend::feature_verdict(feature);
-    const bool real = feature == "float64";
-    const bool has = real ? context_.hardware().features.float64 : context_.hardware().features.int64;
-    return {.status = has ? Verdict::Status::Available : Verdict::Status::Unavailable,
-            .capability = std::string(feature),
-            .kind = Verdict::Kind::DeviceOptional,
-            .reason = fmt::format("the driver {} {}", has ? "has" : "lacks", real ? "shaderFloat64" : "shaderInt64"),
-            .evidence = Verdict::Evidence::Quoted,
-            .remedy = has ? "" : "Use a 32-bit type, or another device."};
+    const auto quoted = [&](bool has, std::string_view flag, const char* remedy) {
+      return Verdict{.status = has ? Verdict::Status::Available : Verdict::Status::Unavailable,
+                     .capability = std::string(feature),
+                     .kind = Verdict::Kind::DeviceOptional,
+                     .reason = fmt::format("the driver {} {}", has ? "has" : "lacks", flag),
+                     .evidence = Verdict::Evidence::Quoted,
+                     .remedy = has ? "" : remedy};
+    };
+    constexpr const char* kNarrower = "Use a 32-bit type, or another device.";
+    if (feature == "float64") return quoted(context_.hardware().features.float64, "shaderFloat64", kNarrower);
+    if (feature == "int64") return quoted(context_.hardware().features.int64, "shaderInt64", kNarrower);
+    if (feature != "subnormals") return Backend::feature_verdict(feature);
+    return quoted(
+        keeps_subnormals(), "shaderDenormPreserveFloat32",
+        "Arithmetic may take a float32 or bfloat16 below 1.2e-38 for zero. Use another device where that matters.");
   }
 
   [[nodiscard]] Verdict matrix_verdict(const MatrixConfig& config, const Target& target) const override {
@@ -82,6 +88,10 @@ class Vulkan final : public Backend, private Renderer {
   }
 
  private:
+  [[nodiscard]] bool keeps_subnormals() const {
+    return has_feature(context_.hardware().target, fmt::format("{}32", spirv_feature::kSubnormals));
+  }
+
   [[nodiscard]] std::string name() const override { return context_.hardware().target.name; }
   [[nodiscard]] Target target() const override { return context_.hardware().target; }
   [[nodiscard]] std::string identity() const override { return pipelines_.identity(); }

@@ -217,6 +217,8 @@ class Inspector {
     target.name = typical.name;
     target.l1_bytes = typical.l1_bytes;
     target.l2_bytes = typical.l2_bytes;
+    // A software driver's vectors run across threads, so a wider load would only multiply the code that it compiles.
+    if (hardware_.is_software()) target.vector_bytes = 8;
     target.local_bytes = limits.maxComputeSharedMemorySize;
     std::uint32_t threads = std::min({limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024U});
 
