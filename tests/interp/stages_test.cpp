@@ -27,8 +27,9 @@ struct Case {
   Nodes outputs;
   std::vector<std::string> targets = target_names();
   std::vector<int> donated;
-  int processors = 0;  ///< Few of them give a small case the plan of a large one.
-  std::string plan;    ///< A part of the plan that the case is there for.
+  int processors = 0;           ///< Few of them give a small case the plan of a large one.
+  std::string plan;             ///< A part of the plan that the case is there for.
+  std::vector<MatrixRow> rows;  ///< Put before the target's own.
 };
 
 void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
@@ -106,6 +107,7 @@ TEST_P(Stages, AgreeWithTheTensorStage) {
     Target target = target_named(name);
     const auto lacks = [&](const Node& param) { return std::ranges::count(target.missing_types, param.dtype()) != 0; };
     if (std::ranges::any_of(params, lacks)) continue;
+    target.matrix.insert(target.matrix.begin(), test.rows.begin(), test.rows.end());
     if (test.processors != 0) target.processors = test.processors;
     const auto check = [](std::string_view pass, const Node& root) { type_verify(ir::full_spec(), root, pass); };
     const Compiled compiled = compile(outputs, target, {.donated = test.donated, .after_pass = check});
@@ -153,6 +155,20 @@ std::vector<Case> map_and_reduce_cases() {
   };
 }
 
+/// An instruction that no machine has, and so no pass knows.
+MatrixRow invented_row() {
+  return {.name = "invented",
+          .scope = MatrixScope::Subgroup,
+          .operand = kBf16,
+          .m = 8,
+          .n = 32,
+          .max_n = 32,
+          .k = 8,
+          .threads = 32,
+          .fixed_order = false,
+          .opaque = true};
+}
+
 std::vector<Case> contraction_cases() {
   const auto product = [](Extent m, Extent k, Extent n, DType dtype) {
     return narrow(matmul(input(0, {m, k}, dtype), input(1, {k, n}, dtype)), dtype);
@@ -169,6 +185,7 @@ std::vector<Case> contraction_cases() {
        {matmul(transposed(input(0, {40, 72}, kBf16)), input(1, {40, 80}, kBf16))},
        {"sm_90a", "sm_80", "metal"}},
       {"matmul_on_subgroups", {product(120, 264, 136, kBf16)}, {"sm_80"}, {}, 1, "mma.sync"},
+      {"matmul_on_a_new_row", {product(40, 50, 70, kBf16)}, {"vulkan"}, {}, 0, "invented", {invented_row()}},
       {"matmul_int8", {product(40, 144, 48, DType::Int8)}, {"sm_80"}, {}, 0, "mma.sync"},
       {"matmul_in_clusters", {product(500, 328, 504, kBf16)}, {"sm_90a"}, {}, 2, "cluster=2"},
       {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
@@ -187,6 +204,7 @@ std::vector<Case> streaming_cases() {
       {"causal_attention", {attend(1, kRows, kRows + kAt, 64, kBf16, true)}},
       {"decoding_attention", {attend(3, 1, kRows + kAt, 64, DType::Float32, false)}},
       {"long_causal_attention", {attend(1, 140, 140, 64, kBf16, true)}, {"sm_90a", "sm_80"}},
+      {"attention_on_a_new_row", {attend(1, 20, 70, 24, kBf16, true)}, {"vulkan"}, {}, 0, "invented", {invented_row()}},
       {"wide_attention", {attend(1, 24, 300, 128, DType::Float16, false)}, {"sm_90a"}},
   };
 }
