@@ -11,24 +11,26 @@ namespace {
 constexpr int kMostRepeatedOps = 48;
 constexpr std::size_t kMostSources = 16;
 
-/// Flips the bits that make the order of negative floats differ from that of integers. It undoes itself.
-Node in_order(const Node& bits) {
-  return bits ^ ((bits >> (8 * size_of(bits.dtype()) - 1)) & ir::bounds_of(bits.dtype()).max);
+/// Turns the bits of a float or an unsigned integer into a signed integer of the same order. It undoes itself.
+Node in_order(const Node& bits, DType dtype) {
+  const ir::Bounds limits = ir::bounds_of(bits.dtype());
+  return is_float(dtype) ? bits ^ ((bits >> (8 * size_of(dtype) - 1)) & limits.max) : bits ^ limits.min;
 }
 
-/// MPI and NCCL leave open what the maximum of a NaN is. So floats travel as integers of the same order, among which
-/// a NaN is the extreme.
-Node with_extremes_of_integers(const Node& outputs) {
+/// MPI and NCCL leave open what the maximum of a NaN is, and MPICH 4.0 compares unsigned integers as if they had a sign.
+/// So only signed integers are compared, among which a NaN is the extreme.
+Node with_signed_extremes(const Node& outputs) {
   return ir::transform(outputs, [](const Node& node, Nodes sources) {
     const auto* info = std::get_if<ir::ReduceInfo>(&node.argument());
     const bool extreme = info != nullptr && (info->op == Op::Max || info->op == Op::Min);
-    if (!extreme || !ops::crosses_processes(node) || !is_float(node.dtype()))
-      return node.with_sources(std::move(sources));
+    const DType dtype = node.dtype();
+    if (!extreme || !ops::crosses_processes(node) || is_signed(dtype)) return node.with_sources(std::move(sources));
     const Node x = sources[0];
-    const Node keys = in_order(ops::bits_of(x));
-    const Node winner = ir::identity_of(info->op == Op::Max ? Op::Min : Op::Max, keys.dtype());
-    sources[0] = Node(Op::After, keys.type(), {ir::where(ops::isnan(x), winner, keys), ir::index(ops::turn_of(node))});
-    return ir::bitcast(in_order(Node(node.op(), keys.type(), std::move(sources), node.argument())), node.dtype());
+    const DType key = size_of(dtype) == 8 ? DType::Int64 : DType::Int32;
+    Node keys = in_order(ir::bitcast(x, key), dtype);
+    if (is_float(dtype)) keys = ir::where(ops::isnan(x), ir::identity_of(info->op == Op::Max ? Op::Min : Op::Max, key), keys);
+    sources[0] = Node(Op::After, key, {keys, ir::index(ops::turn_of(node))});
+    return ir::bitcast(in_order(Node(node.op(), key, std::move(sources), node.argument()), dtype), dtype);
   });
 }
 
@@ -221,7 +223,7 @@ class Cutter {
 }  // namespace
 
 Staging cut_into_stages(const Node& outputs, const std::vector<int>& donated, Across across) {
-  return Cutter(across == Across::Processes ? with_extremes_of_integers(outputs) : outputs, across).finish(donated);
+  return Cutter(across == Across::Processes ? with_signed_extremes(outputs) : outputs, across).finish(donated);
 }
 
 }  // namespace pellucid::collectives

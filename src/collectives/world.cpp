@@ -139,6 +139,9 @@ class Job final : public World {
       if (!mpi_->is_finalised()) post(Intent::Exit, [this] { mpi_->finalise(); }).get();
     } catch (const std::exception& error) {
       std::fprintf(stderr, "pellucid: %s\n", error.what());
+      // MPICH's launcher would report the status of this process, which is the first to end, as that of the job.
+      std::fflush(nullptr);
+      std::_Exit(EXIT_FAILURE);
     }
   }
 

@@ -45,6 +45,16 @@ def values(device):
     dist.barrier()
 
 
+def extremes(device):
+    floats, naturals = everyones(6, dtype=np.float64), everyones(6, dtype=np.uint32)
+    floats[-1, 0], floats[0, 1], floats[0, 2] = np.nan, -np.inf, -np.nan
+    f = pel.jit(lambda *operands: [dist.all_reduce(operands, op) for op in ("max", "min")])
+    results = f(*(pel.asarray(every[dist.rank()], device=device) for every in (floats, naturals)))
+    for pair, reference in zip(results, (np.max, np.min), strict=True):
+        for result, every in zip(pair, (floats, naturals), strict=True):
+            assert_array_equal(result.numpy(), reference(every, axis=0))
+
+
 def captured(device):
     rank, size = dist.rank(), dist.world_size()
 
@@ -152,7 +162,7 @@ def mistakes(device):
 
 def everything(device):
     assert (dist.world_size(), dist.local_rank()) == (3, dist.rank())
-    for part in (values, captured, gradients, training, mistakes):
+    for part in (values, extremes, captured, gradients, training, mistakes):
         part(device)
     training("interp:1,interp:2")
 
@@ -166,8 +176,19 @@ def staged(device):
 
 def compiled(device):
     staged(device)
-    for part in (values, captured, gradients, training) if device == "cuda" else (captured, training):
+    for part in (values, extremes, captured, gradients, training) if device == "cuda" else (extremes, captured, training):
         part(device)
+
+
+def beside_mpi4py(level):
+    import mpi4py
+
+    mpi4py.rc.thread_level = level
+    from mpi4py import MPI
+
+    staged("interp")
+    assert (dist.rank(), dist.world_size()) == (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
+    assert MPI.COMM_WORLD.allreduce(1) == dist.world_size()
 
 
 def leaves(how):

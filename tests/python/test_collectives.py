@@ -85,6 +85,14 @@ def test_collectives_run_between_compiled_kernels():
     run_ranks(2, "compiled", "cpu")
 
 
+@pytest.mark.parametrize("level", ["single", "multiple"])
+def test_a_program_may_initialise_mpi_itself(level):
+    if importlib.util.find_spec("mpi4py") is None:
+        pytest.skip("mpi4py is not installed")
+    output = run_ranks(2, "beside_mpi4py", level)
+    assert ("waiting for each collective" in output) == (level == "single")
+
+
 def test_nccl_runs_every_collective_on_cuda():
     if not any(name.startswith("CUDA") for name in pel.__array_namespace_info__().devices()):
         pytest.skip("there is no CUDA device")
