@@ -2,13 +2,17 @@
 
 #include <algorithm>
 
+#include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/math.h"
 
 namespace pellucid::collectives {
 namespace {
 
-constexpr int kMostRepeatedOps = 48;
+/// About how many operations take as long as storing an element and loading it again.
+constexpr int kStoreCost = 8;
+/// The most that are repeated for a tensor which is far larger than what it is computed from, such as a mask.
+constexpr int kMostOperations = 32;
 constexpr std::size_t kMostSources = 16;
 
 /// Turns the bits of a float or an unsigned integer into a signed integer of the same order. It undoes itself.
@@ -17,8 +21,8 @@ Node in_order(const Node& bits, DType dtype) {
   return is_float(dtype) ? bits ^ ((bits >> (8 * size_of(dtype) - 1)) & limits.max) : bits ^ limits.min;
 }
 
-/// MPI and NCCL leave open what the maximum of a NaN is, and MPICH 4.0 compares unsigned integers as if they had a sign.
-/// So only signed integers are compared, among which a NaN is the extreme.
+/// MPI and NCCL leave open what the maximum of a NaN is, and MPICH 4.0 compares unsigned integers as if they had a
+/// sign. So only signed integers are compared, among which a NaN is the extreme.
 Node with_signed_extremes(const Node& outputs) {
   return ir::transform(outputs, [](const Node& node, Nodes sources) {
     const auto* info = std::get_if<ir::ReduceInfo>(&node.argument());
@@ -28,7 +32,8 @@ Node with_signed_extremes(const Node& outputs) {
     const Node x = sources[0];
     const DType key = size_of(dtype) == 8 ? DType::Int64 : DType::Int32;
     Node keys = in_order(ir::bitcast(x, key), dtype);
-    if (is_float(dtype)) keys = ir::where(ops::isnan(x), ir::identity_of(info->op == Op::Max ? Op::Min : Op::Max, key), keys);
+    if (is_float(dtype))
+      keys = ir::where(ops::isnan(x), ir::identity_of(info->op == Op::Max ? Op::Min : Op::Max, key), keys);
     sources[0] = Node(Op::After, key, {keys, ir::index(ops::turn_of(node))});
     return ir::bitcast(in_order(Node(node.op(), key, std::move(sources), node.argument()), dtype), dtype);
   });
@@ -45,8 +50,11 @@ class Cutter {
   Cutter(const Node& outputs, Across across) : across_(across), order_(tensors_of(outputs)) {
     for (const Node& node : order_) {
       if (node.is(Op::Param)) result_.inputs = std::max(result_.inputs, static_cast<int>(node.number()) + 1);
-      note_recipe(node);
+      facts_.try_emplace(node);
+      for (const Node& operand : operands_of(node)) ++facts_.at(operand).users;
     }
+    for (const Node& output : outputs.sources()) ++facts_.at(output).users;
+    for (const Node& node : order_) note_recipe(node);
     result_.values = result_.inputs;
     find_homes();
 
@@ -96,6 +104,7 @@ class Cutter {
     bool repeated = false;
     int operations = 0;  ///< With `sources`, what repeating it takes.
     Nodes sources;
+    int users = 0;
     int value = -1;
   };
 
@@ -103,12 +112,23 @@ class Cutter {
     return ops::is_collective(node.op()) && ops::crosses_processes(node) == (across_ == Across::Processes);
   }
 
+  /// Whether the tensor is computed by a kernel that could go on to compute its only user.
+  [[nodiscard]] bool ends_in_its_user(const Node& tensor) const {
+    const Node* at = &tensor;
+    while ((at->is(Op::Reshape) || at->is(Op::Permute)) && facts_.at(*at).users == 1) at = &(*at)[0];
+    const Facts& facts = facts_.at(*at);
+    return facts.users == 1 && !facts.repeated && !at->is(Op::Param) && !is_cut(*at);
+  }
+
+  /// Decides whether a later stage that needs the tensor computes it again, much as fusion does among kernels.
   void note_recipe(const Node& node) {
-    Facts& facts = facts_[node];
+    Facts& facts = facts_.at(node);
     const bool always = is_view(node) || node.is(Op::Const) || node.is(Op::Symbol) || node.dtype() == DType::Index;
     if (!always && !ir::is_arithmetic(node.op()) && !node.is(Op::Concat)) return;
+    const double bytes = bytes_of(node);
     double read = 0;
     for (const Node& operand : is_view(node) ? operands_of(node).first(1) : operands_of(node)) {
+      if (!always && bytes <= bytes_of(operand) && ends_in_its_user(operand)) return;
       const Facts& theirs = facts_.at(operand);
       if (theirs.repeated) facts.operations += theirs.operations;
       for (const Node& source : theirs.repeated ? theirs.sources : Nodes{operand}) {
@@ -117,9 +137,12 @@ class Cutter {
         read += bytes_of(source);
       }
     }
-    facts.operations = std::min(facts.operations + (always ? 0 : 1), kMostRepeatedOps);
-    const double allowed = bytes_of(node) * (facts.operations < kMostRepeatedOps ? 1.25 : 0.25);
-    facts.repeated = always || (facts.sources.size() <= kMostSources && read <= allowed);
+    const Op op = node.op();
+    const bool slow = (op >= Op::Sqrt && op <= Op::Erf) || (op >= Op::Div && op <= Op::Pow);
+    facts.operations = std::min(facts.operations + (always ? 0 : slow ? 2 * kStoreCost : 1), kMostOperations);
+    const bool cheap = facts.operations <= kStoreCost && read <= 1.25 * bytes;
+    const bool broad = facts.operations < kMostOperations && read <= 0.25 * bytes;
+    facts.repeated = always || (facts.sources.size() <= kMostSources && (cheap || broad));
   }
 
   /// By turn, but never before one that it needs.
@@ -147,8 +170,24 @@ class Cutter {
       Facts& facts = facts_.at(node);
       facts.home = node.is(Op::Output) ? facts_.at(node[0]).home : facts.home + last_;
     }
+    keep_attention_together();
     result_.stages.resize(last_ + 1);
     roots_.resize(last_ + 1);
+  }
+
+  /// The kernel of an attention also gives the peaks and totals that its gradients need.
+  void keep_attention_together() {
+    ir::NodeMap<Nodes> siblings;
+    for (const Node& node : order_) {
+      const std::optional<ops::Streamed> kind = ops::streamed_kind(node);
+      if (kind && !ops::is_gradient(*kind))
+        siblings[ir::tuple({node.sources().begin() + 1, node.sources().end()})].push_back(node);
+    }
+    for (const auto& [operands, calls] : siblings) {
+      int first = last_;
+      for (const Node& call : calls) first = std::min(first, facts_.at(call).home);
+      for (const Node& call : calls) facts_.at(call).home = first;
+    }
   }
 
   int value_of(const Node& node) {

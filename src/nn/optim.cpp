@@ -44,7 +44,8 @@ Optimizer::Optimizer(nn::Module& model, double lr, const std::vector<std::string
   for (const auto& [name, parameter] : model.named_parameters()) {
     Slot& slot = slots_[name];
     slot.parameter.alias(*parameter);
-    slot.state.assign(moments.size(), zeros_like(*parameter, {.dtype = widened(parameter->dtype())}));
+    while (slot.state.size() < moments.size())
+      slot.state.push_back(zeros_like(*parameter, {.dtype = widened(parameter->dtype())}));
     if (counts) slot.state.push_back(zeros({}, {.dtype = DType::Int64, .device = parameter->device()}));
     for (std::size_t i = 0; i < slot.state.size(); ++i) {
       saved_.register_buffer(fmt::format("{}.{}", name, i < moments.size() ? moments[i] : "step"), slot.state[i]);

@@ -45,8 +45,9 @@ Node combined(std::string_view op, const Node& x, Combine combine, const Reduce&
   if (combine == Combine::Sum && x.dtype() == DType::Bool)
     fail<TypeError>("{}: a sum does not take bools. Use max, or convert them with astype.", op);
   if (world().is_alone()) return x;
+  // The kernel that fills a bucket can divide on the way.
   if (combine == Combine::Mean)
-    return ops::convert(reduce(Op::Add, ops::widen(x)) / static_cast<double>(world_size()), x.dtype());
+    return ops::convert(reduce(Op::Add, ops::widen(x) / static_cast<double>(world_size())), x.dtype());
   return reduce(combine == Combine::Sum ? Op::Add : combine == Combine::Max ? Op::Max : Op::Min, x);
 }
 

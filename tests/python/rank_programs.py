@@ -176,7 +176,9 @@ def staged(device):
 
 def compiled(device):
     staged(device)
-    for part in (values, extremes, captured, gradients, training) if device == "cuda" else (extremes, captured, training):
+    for part in (
+        (values, extremes, captured, gradients, training) if device == "cuda" else (extremes, captured, training)
+    ):
         part(device)
 
 
