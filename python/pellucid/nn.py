@@ -29,6 +29,7 @@ from pellucid._core._training import (
     binary_cross_entropy_with_logits,
     elu,
     group_norm,
+    huber_loss,
     l1_loss,
     leaky_relu,
     mse_loss,
@@ -52,6 +53,7 @@ __all__ = [
     "Module",
     "MultiheadAttention",
     "RMSNorm",
+    "Sequential",
     "attention",
     "avg_pool2d",
     "batch_norm",
@@ -65,6 +67,7 @@ __all__ = [
     "embedding",
     "gelu",
     "group_norm",
+    "huber_loss",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -220,6 +223,28 @@ class Module(NativeModule):
             else:
                 self._register_parameter(name, member)
         return self
+
+
+class Sequential(Module):
+    """Calls layers in turn, and names them by their places. A layer is a module or any function, such as `relu`."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        for place, layer in enumerate(layers):
+            if not callable(layer):
+                raise _core.TypeError(f"Sequential: layer {place} is a {type(layer).__name__}, which cannot be called")
+            setattr(self, str(place), layer)
+        self._count = len(layers)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: int) -> Any:
+        return getattr(self, str(range(self._count)[place]))
+
+    def forward(self, x: Any) -> Any:
+        for place in range(self._count):
+            x = self[place](x)
+        return x
 
 
 class Linear(Module):

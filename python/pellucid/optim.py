@@ -5,7 +5,7 @@ from typing import Any
 
 from pellucid import _core
 from pellucid._core import Tensor, _training
-from pellucid._core._training import clip_grad_norm, cosine_decay, join_schedules, linear_schedule, step_decay
+from pellucid._core._training import accumulate, clip_grad_norm, cosine_decay, join_schedules, linear_schedule, step_decay
 from pellucid._gradients import native_module
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Optimizer",
+    "accumulate",
     "clip_grad_norm",
     "cosine_decay",
     "join_schedules",

@@ -87,6 +87,13 @@ void bind_layers(nb::module_& training) {
   };
   loss("mse_loss", nn::mse_loss, "The squared difference.");
   loss("l1_loss", nn::l1_loss, "The absolute difference.");
+  training.def(
+      "huber_loss",
+      [](const Tensor& input, const Tensor& target, const std::string& reduction, double delta) {
+        return nn::huber_loss(input, target, reduction_named("huber_loss", reduction), delta);
+      },
+      "input"_a, "target"_a, "reduction"_a = "mean", "delta"_a = 1.0,
+      "Half the squared difference up to delta, and linear from there on.");
   loss("binary_cross_entropy_with_logits", nn::binary_cross_entropy_with_logits,
        "The cross entropy of sigmoid(input) against probabilities.");
   training.def(
@@ -144,6 +151,8 @@ void bind_optim(nb::module_& training) {
         return std::pair(std::move(clipped.gradients), std::move(clipped.norm));
       },
       "grads"_a, "max_norm"_a, "The gradients, scaled to a Euclidean norm of at most max_norm, and their norm before.");
+  training.def("accumulate", &optim::accumulate, "total"_a, "grads"_a, "weight"_a = 1.0,
+               "total + weight * grads by name, in float32 for 16-bit gradients. An empty total starts a sum.");
   training.def("linear_schedule", &optim::linear_schedule, "start"_a, "end"_a, "steps"_a,
                "A function from the step to a rate that moves evenly to `end`, and stays there.");
   training.def("cosine_decay", &optim::cosine_decay, "start"_a, "steps"_a, "end"_a = 0.0,

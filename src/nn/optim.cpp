@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "base/fail.h"
+#include "ops/calls.h"
 #include "pellucid/tensor/array.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
@@ -164,6 +165,24 @@ Clipped clip_grad_norm(const StateDict& gradients, const Tensor& max_norm) {
   for (const auto& [name, gradient] : gradients)
     result.gradients.emplace(name, astype(gradient * factor, gradient.dtype()));
   return result;
+}
+
+StateDict accumulate(const StateDict& total, const StateDict& gradients, double weight) {
+  StateDict sums = total;
+  std::vector<Cell*> cells;
+  for (const auto& [name, gradient] : gradients) {
+    Tensor term = astype(gradient, widened(gradient.dtype()));
+    if (weight != 1) term = term * weight;
+    const auto [sum, fresh] = sums.try_emplace(name, term);
+    if (sum->second.shape() != gradient.shape()) {
+      fail<ValueError>("accumulate: {} has the shape {} in the total, but its gradient has {}", name,
+                       to_string(sum->second.shape()), to_string(gradient.shape()));
+    }
+    if (!fresh) sum->second = sum->second + term;
+    cells.push_back(&Cell::of(sum->second));
+  }
+  if (!is_capturing() && !ops::is_differentiating()) evaluate(cells);
+  return sums;
 }
 
 Schedule linear_schedule(double start, double end, std::int64_t steps) {

@@ -32,7 +32,7 @@ DType float_type(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DTy
 Tensor wide(const Tensor& x) { return astype(x, widened(float_type(x))); }
 
 Tensor loss(std::string_view op, const Tensor& input, const Tensor& target, Reduction reduction,
-            Tensor (*each)(const Tensor&, const Tensor&)) {
+            const std::function<Tensor(const Tensor&, const Tensor&)>& each) {
   if (input.shape() != target.shape()) {
     fail<ValueError>("{}: the input {} and the target {} differ in shape", op, to_string(input.shape()),
                      to_string(target.shape()));
@@ -108,6 +108,14 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) 
 
 Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   return loss("l1_loss", input, target, reduction, [](const Tensor& x, const Tensor& y) { return abs(x - y); });
+}
+
+Tensor huber_loss(const Tensor& input, const Tensor& target, Reduction reduction, double delta) {
+  if (!(delta > 0)) fail<ValueError>("huber_loss: delta is {}, but must be above 0", delta);
+  return loss("huber_loss", input, target, reduction, [&](const Tensor& x, const Tensor& y) {
+    const Tensor gap = x - y;
+    return where(abs(gap) < delta, square(gap) / 2, (abs(gap) - delta / 2) * delta);
+  });
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& input, const Tensor& target, Reduction reduction) {

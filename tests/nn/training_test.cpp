@@ -33,6 +33,15 @@ TEST(Training, AJittedStepFitsAConvolution) {
   EXPECT_NEAR(weight[1], -3, 1e-4);
 }
 
+TEST(Gradients, PassThroughACheckpointAndPools) {
+  const nn::MaxPool2d largest(2);
+  const nn::AvgPool2d average(2);
+  const auto both = checkpoint([&](const Tensors& in) { return Tensors{largest(in[0]) * average(in[0])}; });
+  const Tensor x = asarray({1.0F, 7.0F, 3.0F, 5.0F}, {1, 2, 2});
+  EXPECT_EQ(grad([&](const Tensor& in) { return sum(both({in})[0]); })(x).to_vector<float>(),
+            (std::vector{1.75F, 5.75F, 1.75F, 1.75F}));
+}
+
 TEST(Training, BatchNormTracksTheUnbiasedVariance) {
   nn::BatchNorm norm(1);
   norm(asarray({1.0F, 5.0F}, {2, 1}));

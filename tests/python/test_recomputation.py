@@ -76,7 +76,7 @@ def test_higher_derivatives_of_products_hold_at_zeros(x, running):
     weights = np.array([[1.0, -2, 3, 5, -7], [2, 1, -1, 4, 3], [3, -1, 2, 1, 1]])
 
     def ours(x):
-        return pel.sum(pel.cumulative_prod(x) * pel.asarray(weights[0])) if running else pel.prod(x)
+        return pel.sum(pel.cumulative_prod(x) * pel.asarray(weights[0], device="interp")) if running else pel.prod(x)
 
     def theirs(x):
         products = [x[0]]
@@ -85,7 +85,7 @@ def test_higher_derivatives_of_products_hold_at_zeros(x, running):
         return torch.stack(products) @ torch.tensor(weights[0]) if running else products[-1]
 
     for w in weights[1:]:
-        ours = (lambda f, w: lambda x: pel.sum(pel.grad(f)(x) * pel.asarray(w)))(ours, w)
+        ours = (lambda f, w: lambda x: pel.sum(pel.grad(f)(x) * pel.asarray(w, device="interp")))(ours, w)
         theirs = (lambda f, w: lambda x: torch.func.grad(f)(x) @ torch.tensor(w))(theirs, w)
         got = pel.grad(ours)(pel.asarray(x, dtype=pel.float64, device="interp"))
         np.testing.assert_allclose(got.numpy(), torch.func.grad(theirs)(torch.tensor(x, dtype=torch.float64)))

@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import signal
+import subprocess
+import sys
 import struct
 from pathlib import Path
 
@@ -119,6 +121,22 @@ def test_a_save_that_runs_out_of_room_leaves_the_old_file(tmp_path: Path) -> Non
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert os.listdir(tmp_path) == ["a.safetensors"]
+    assert loaded(path)["x"].tolist() == [1.0]
+
+
+def test_a_process_that_is_killed_while_it_saves_leaves_the_old_file(tmp_path: Path) -> None:
+    path = tmp_path / "a.safetensors"
+    pel.save(path, {"x": pel.asarray([1.0])})
+    # The system ends the process in the middle of the write that passes the limit.
+    script = """
+import resource, signal, sys, numpy, pellucid as pel
+large = pel.asarray(numpy.ones(1 << 20, numpy.float32), device="cpu")
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, 3 << 20))
+pel.save(sys.argv[1], {"x": large})
+"""
+    assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == -signal.SIGXFSZ
     assert loaded(path)["x"].tolist() == [1.0]
 
 

@@ -1,6 +1,8 @@
 """Layers, optimizers and whole training steps against PyTorch."""
 
+import gzip
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import transformers
 from checkpoints import write_small_model
 from op_cases import integers, normal
 from pellucid import nn, optim
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def arrays(module):
@@ -44,6 +48,16 @@ def test_layers_interchange_with_pytorch(name, arguments, shape):
         expected = theirs.train(training)(torch.tensor(x)).detach()
         np.testing.assert_allclose(np.asarray(ours.train(training)(pel.asarray(x))), expected, atol=1e-5)
     assert_same_state(ours, theirs)
+
+
+def test_a_sequence_of_layers_interchanges_with_pytorch():
+    ours = nn.Sequential(nn.Linear(5, 4), nn.relu, nn.Sequential(nn.LayerNorm(4), pel.tanh), nn.Linear(4, 2))
+    inner = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Tanh())
+    theirs = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.ReLU(), inner, torch.nn.Linear(4, 2))
+    ours.load_state_dict(arrays(theirs))
+    x = normal(3, 5)
+    np.testing.assert_allclose(np.asarray(ours(pel.asarray(x))), theirs(torch.tensor(x)).detach(), atol=1e-5)
+    assert (len(ours), ours[-1].weight.shape) == (4, (2, 4))
 
 
 def test_multihead_attention_interchanges_with_pytorch():
@@ -96,6 +110,25 @@ def test_optimizers_follow_pytorch_while_the_rate_changes(name, options, jitted)
     assert_same_state(ours, theirs)
 
 
+@pytest.mark.parametrize("jitted", [False, True])
+def test_accumulated_gradients_are_pytorchs(jitted):
+    ours, theirs = nn.Linear(5, 3), torch.nn.Linear(5, 3)
+    ours.load_state_dict(arrays(theirs))
+
+    def add(total, x):
+        return optim.accumulate(total, nn.value_and_grad(ours, lambda: pel.sum(ours(x) ** 2))()[1], 1 / 3)
+
+    add, total = pel.jit(add) if jitted else add, {}
+    for x in normal(3, 4, 5):
+        total = add(total, pel.asarray(x))
+        (theirs(torch.tensor(x)).square().sum() / 3).backward()
+    for name, parameter in theirs.named_parameters():
+        np.testing.assert_allclose(np.asarray(total[name]), parameter.grad, rtol=1e-4, atol=1e-6)
+    with pytest.raises(pel.ValueError, match="bias has the shape"):
+        optim.accumulate(total, {"bias": pel.ones(1)})
+    assert optim.accumulate({}, {"w": pel.ones(2, dtype=pel.bfloat16)})["w"].dtype == pel.float32
+
+
 def test_a_bad_gradient_changes_nothing():
     model = nn.Linear(2, 2)
     before = model.bias.tolist()
@@ -144,7 +177,7 @@ def test_the_fine_tuning_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     options = "text tuned --model ./start --steps 20 --length 16 --lr 0.01 --bfloat16"
     monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", *options.split()])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune_gpt2.py"), run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "finetune_gpt2.py"), run_name="__main__")
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 2
     assert (tmp_path / "tuned/model.safetensors").exists()
@@ -175,6 +208,7 @@ def new_run(seed, jitted=True):
     return model, optimizer, pel.jit(step) if jitted else step
 
 
+@pel.numerics(deterministic=True)
 def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     path = tmp_path / "run.safetensors"
     model, optimizer, step = new_run(1)
@@ -193,14 +227,41 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     assert model.norm.num_batches_tracked.item() == 7
 
 
-@pytest.mark.parametrize(("jitted", "steps"), [(True, 1000), (False, 20)])
-def test_memory_is_flat(jitted, steps):
+def test_a_jitted_step_follows_the_plain_one_call_after_call():
+    runs = []
+    for jitted in (False, True):
+        model, optimizer, step = new_run(3, jitted)
+        losses = []
+        for i in range(8):
+            optimizer.lr = 0.01 / (i + 1)
+            model.train(i != 4)
+            if i == 6:
+                model.head.bias = model.head.bias + losses[0]
+            losses.append(step())
+        runs.append(([loss.item() for loss in losses], model.norm.running_var.tolist(), model.head.bias.tolist()))
+    for plain, replayed in zip(*runs, strict=True):
+        assert replayed == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_memory_is_flat_while_losses_are_added_up_unread(jitted):
     _, _, step = new_run(1, jitted)
     total = pel.zeros(())
     used = []
-    for _ in range(3):
-        for _ in range(steps):
-            total = total + step()
-        assert np.isfinite(total.item())
+    for _ in range(3000 if jitted else 1000):
+        total = total + step()
         used.append(pel.memory().active)
-    assert used[2] == used[1]
+    third = len(used) // 3
+    assert max(used[2 * third :]) <= max(used[third : 2 * third]) <= used[5] + 65536
+    assert np.isfinite(total.item())
+
+
+def test_the_fashion_mnist_example_learns(tmp_path):
+    """On stripes whose place is the label."""
+    labels = integers(1000, low=0, high=10, dtype=np.uint8)
+    images = 200 * (np.arange(28)[:, None] // 2 == labels[:, None, None]) + integers(1000, 28, 28, low=0, high=50)
+    for part in ("train", "t10k"):
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.astype(np.uint8).tobytes(), 1))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+    command = [sys.executable, EXAMPLES / "fashion_mnist.py", "--data", tmp_path, "--epochs", "2"]
+    assert float(subprocess.check_output(command, text=True).split()[-1].rstrip("%")) > 90

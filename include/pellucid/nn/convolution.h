@@ -79,4 +79,18 @@ using Conv1d = Convolution<1, false>;
 using Conv2d = Convolution<2, false>;
 using ConvTranspose2d = Convolution<2, true>;
 
+template <class Options, Tensor (*kPool)(const Tensor&, const PerAxis&, const Options&)>
+class Pooling : public Module {
+ public:
+  explicit Pooling(PerAxis kernel_size, Options options = {})
+      : kernel_size(std::move(kernel_size)), options(std::move(options)) {}
+  Tensor operator()(const Tensor& x) const { return kPool(x, kernel_size, options); }
+
+  PerAxis kernel_size;
+  Options options;
+};
+
+using MaxPool2d = Pooling<MaxPoolOptions, max_pool2d>;
+using AvgPool2d = Pooling<AvgPoolOptions, avg_pool2d>;
+
 }  // namespace pellucid::nn
