@@ -1,44 +1,112 @@
 #include "pellucid/ir/graph.h"
 
-namespace pellucid::ir {
+#include <utility>
 
-Nodes toposort(const Node& root, const NodePredicate& enter) {
-  struct Frame {
-    const Node* node;
-    std::size_t next;
-  };
-  const auto open = [&](const Node& node) { return Frame{&node, !enter || enter(node) ? 0 : node.size()}; };
-  Nodes order;
-  NodeSet seen{root};
-  std::vector<Frame> stack{open(root)};
-  while (!stack.empty()) {
-    Frame& top = stack.back();
-    if (top.next == top.node->size()) {
-      order.push_back(*top.node);
+namespace pellucid::ir {
+namespace {
+
+/// The nodes below a root, each after its sources. Every pass walks, so this allocates nothing for a node, and takes
+/// no reference to one: the root keeps them all alive.
+class Walk {
+ public:
+  Walk(Node root, const NodePredicate& enter) : root_(std::move(root)) {
+    struct Frame {
+      const Node* node;
+      std::size_t next;
+    };
+    std::vector<Frame> stack;
+    stack.reserve(kFirstSlots / 2);
+    order_.reserve(kFirstSlots / 2);
+    const auto open = [&](const Node& node) {
+      if (add(node)) stack.push_back({&node, !enter || enter(node) ? 0 : node.size()});
+    };
+    for (open(root_); !stack.empty();) {
+      Frame& top = stack.back();
+      if (top.next < top.node->size()) {
+        open(top.node->sources()[top.next++]);
+        continue;
+      }
+      slots_[slot_of(*top.node)].position = order_.size();
+      order_.push_back(top.node);
       stack.pop_back();
-    } else if (const Node& source = (*top.node)[top.next++]; seen.insert(source).second) {
-      stack.push_back(open(source));
     }
   }
+  Walk(const Walk&) = delete;
+  Walk& operator=(const Walk&) = delete;
+
+  [[nodiscard]] const std::vector<const Node*>& order() const { return order_; }
+  /// In the order. Past its end for a node that the walk did not reach.
+  [[nodiscard]] std::size_t position_of(const Node& node) const { return slots_[slot_of(node)].position; }
+
+ private:
+  static constexpr std::size_t kFirstSlots = 32;
+
+  struct Slot {
+    const Node* node = nullptr;
+    std::uint64_t hash = 0;
+    std::size_t position = SIZE_MAX;
+  };
+
+  /// The node's own, or the free one where it belongs.
+  [[nodiscard]] std::size_t slot_of(const Node& node) const {
+    const std::uint64_t hash = node.hash();
+    for (std::size_t at = hash;; ++at) {
+      const Slot& slot = slots_[at &= slots_.size() - 1];
+      if (slot.node == nullptr || (slot.hash == hash && *slot.node == node)) return at;
+    }
+  }
+
+  bool add(const Node& node) {
+    Slot& slot = slots_[slot_of(node)];
+    if (slot.node != nullptr) return false;
+    slot = {&node, node.hash()};
+    if (2 * ++count_ <= slots_.size()) return true;
+    for (const Slot& old : std::exchange(slots_, std::vector<Slot>(4 * slots_.size()))) {
+      if (old.node == nullptr) continue;
+      std::size_t at = old.hash;
+      while (slots_[at &= slots_.size() - 1].node != nullptr) ++at;
+      slots_[at] = old;
+    }
+    return true;
+  }
+
+  Node root_;
+  std::vector<Slot> slots_ = std::vector<Slot>(kFirstSlots);
+  std::size_t count_ = 0;
+  std::vector<const Node*> order_;
+};
+
+}  // namespace
+
+Nodes toposort(const Node& root, const NodePredicate& enter) {
+  const Walk walk(root, enter);
+  Nodes order;
+  order.reserve(walk.order().size());
+  for (const Node* node : walk.order()) order.push_back(*node);
   return order;
 }
 
 Nodes find_all(const Node& root, Op op) {
-  Nodes found = toposort(root);
-  std::erase_if(found, [&](const Node& node) { return !node.is(op); });
+  const Walk walk(root, {});
+  Nodes found;
+  for (const Node* node : walk.order()) {
+    if (node->is(op)) found.push_back(*node);
+  }
   return found;
 }
 
 Node transform(const Node& root, const std::function<Node(const Node&, Nodes)>& visit, const NodePredicate& enter) {
-  NodeMap<Node> done;
-  for (const Node& node : toposort(root, enter)) {
-    Nodes sources = node.sources();
-    if (!enter || enter(node)) {
-      for (Node& source : sources) source = done.at(source);
-    }
-    done.emplace(node, visit(node, std::move(sources)));
+  const Walk walk(root, enter);
+  Nodes done;
+  done.reserve(walk.order().size());
+  for (const Node* node : walk.order()) {
+    Nodes sources;
+    sources.reserve(node->size());
+    const bool entered = !enter || enter(*node);
+    for (const Node& source : node->sources()) sources.push_back(entered ? done.at(walk.position_of(source)) : source);
+    done.push_back(visit(*node, std::move(sources)));
   }
-  return done.at(root);
+  return done.back();
 }
 
 Node substitute(const Node& root, const NodeMap<Node>& replacements) {
