@@ -15,7 +15,7 @@ using pel::Tensor;
 constexpr std::int64_t kBatch = 4;
 constexpr std::int64_t kLength = 64;
 
-void finetune(const std::string& path, const std::string& output, const std::string& name, int steps) {
+void finetune(const std::string& path, const std::string& output, const std::string& name, int steps, double rate) {
   std::ostringstream text;
   if (!(text << std::ifstream(path).rdbuf())) throw pel::FileError("cannot read any text from " + path);
   pel::models::Model model(name, {.dtype = pel::DType::Float32});
@@ -24,7 +24,7 @@ void finetune(const std::string& path, const std::string& output, const std::str
     throw pel::ValueError("the text needs more than " + std::to_string(kLength) + " tokens");
 
   pel::optim::AdamW optimizer(model);
-  const pel::optim::Schedule schedule = pel::optim::cosine_decay(1e-4, steps);
+  const pel::optim::Schedule schedule = pel::optim::cosine_decay(rate, steps);
   const auto step = pel::jit([&](const Tensor& ids) {
     const Tensor inputs = ids[{pel::Slice{}, pel::Slice{0, kLength}}];
     const Tensor targets = ids[{pel::Slice{}, pel::Slice{1, kLength + 1}}];
@@ -50,14 +50,14 @@ void finetune(const std::string& path, const std::string& output, const std::str
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count < 3 || count > 5) {
-    std::fputs("usage: finetune_gpt2 TEXT FOLDER [MODEL [STEPS]]\n", stderr);
+  if (count < 3 || count > 6) {
+    std::fputs("usage: finetune_gpt2 TEXT FOLDER [MODEL [STEPS [RATE]]]\n", stderr);
     return 2;
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
     finetune(arguments[1], arguments[2], count > 3 ? arguments[3] : "openai-community/gpt2",
-             count > 4 ? std::stoi(arguments[4]) : 100);
+             count > 4 ? std::stoi(arguments[4]) : 100, count > 5 ? std::stod(arguments[5]) : 1e-4);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "finetune_gpt2: %s\n", error.what());
     return 1;

@@ -5,7 +5,14 @@ from typing import Any
 
 from pellucid import _core
 from pellucid._core import Tensor, _training
-from pellucid._core._training import accumulate, clip_grad_norm, cosine_decay, join_schedules, linear_schedule, step_decay
+from pellucid._core._training import (
+    accumulate,
+    clip_grad_norm,
+    cosine_decay,
+    join_schedules,
+    linear_schedule,
+    step_decay,
+)
 from pellucid._gradients import native_module
 
 __all__ = [

@@ -32,8 +32,16 @@ CASES = [
     (unary("asin acos atanh", "x / 4"), None, [(7,)]),
     (unary("atan2 hypot logaddexp maximum minimum copysign remainder divide subtract", "x, y"), None, [(2, 4), (4,)]),
     ("(x * x + 1) ** y + x**3 + 2**x + (y * y) ** 0.5", None, [(2, 4), (4,)]),
-    (unary("add multiply pow floor_divide", "x * x + 1, y"), "x * x + 1 + y + 2 * (x * x + 1) * y + 3 * (x * x + 1) ** y + 4 * ((x * x + 1) // y).detach()", [(2, 4), (4,)]),
-    (unary("exp2 positive real conj") + " + xp.fma(x, y, x * x)", unary("exp2 positive real conj") + " + x * y + x * x", [(5,), (5,)]),
+    (
+        unary("add multiply pow floor_divide", "x * x + 1, y"),
+        "x * x + 1 + y + 2 * (x * x + 1) * y + 3 * (x * x + 1) ** y + 4 * ((x * x + 1) // y).detach()",
+        [(2, 4), (4,)],
+    ),
+    (
+        unary("exp2 positive real conj") + " + xp.fma(x, y, x * x)",
+        unary("exp2 positive real conj") + " + x * y + x * x",
+        [(5,), (5,)],
+    ),
     ("xp.nextafter(x, 9.0) + xp.astype(x, xp.float64) + xp.asarray(x)", "3 * x", [(5,)]),
     ("xp.where(x > 0, x * y, y) + xp.clip(x, -0.5, 0.5)", None, [(3, 4), (3, 1)]),
     (unary("relu sigmoid silu softplus gelu elu leaky_relu").replace("xp", "nn"), None, [(9,)]),
@@ -42,14 +50,39 @@ CASES = [
     ("xp.max(x, axis=0) + xp.min(x) + xp.std(x, axis=0)", "x.amax(0) + x.min() + x.std(0, correction=0)", [(3, 4)]),
     ("xp.cumulative_sum(x, axis=0) + xp.cumulative_prod(x, axis=1)", "x.cumsum(0) + x.cumprod(1)", [(3, 4)]),
     ("xp.sort(x, axis=1)", "x.sort(1).values", [(3, 4)]),
-    ("xp.topk(x, 2)[0] + xp.var(x, axis=1, keepdims=True)", "x.topk(2)[0] + x.var(1, correction=0, keepdim=True)", [(3, 4)]),
+    (
+        "xp.topk(x, 2)[0] + xp.var(x, axis=1, keepdims=True)",
+        "x.topk(2)[0] + x.var(1, correction=0, keepdim=True)",
+        [(3, 4)],
+    ),
     ("xp.pad(x, [(1, 0), (2, 1)], value=3) ** 2", "nn.pad(x, (2, 1, 1, 0), value=3) ** 2", [(2, 3)]),
-    ("xp.roll(x, 2, axis=1) * xp.flip(x, axis=0) + xp.tril(x) + 2 * xp.triu(x, k=1)", "x.roll(2, 1) * x.flip(0) + x.tril() + 2 * x.triu(1)", [(3, 4)]),
+    (
+        "xp.roll(x, 2, axis=1) * xp.flip(x, axis=0) + xp.tril(x) + 2 * xp.triu(x, k=1)",
+        "x.roll(2, 1) * x.flip(0) + x.tril() + 2 * x.triu(1)",
+        [(3, 4)],
+    ),
     ("xp.repeat(xp.diff(x, axis=0), 2, axis=1) ** 2", "x.diff(dim=0).repeat_interleave(2, 1) ** 2", [(3, 2)]),
-    ("xp.stack(xp.unstack(x)[::-1], axis=1) * xp.split(y, 2)[1]", "xp.stack(x.unbind()[::-1], 1) * y.chunk(2)[1]", [(2, 3), (4,)]),
-    ("xp.moveaxis(x, 0, 2) * xp.swapaxes(xp.permute_dims(x, (2, 1, 0)), 0, 1) + xp.matrix_transpose(x)", "x.moveaxis(0, 2) * x.permute(2, 1, 0).swapaxes(0, 1) + x.mT", [(2, 2, 2)]),
-    ("xp.broadcast_to(xp.expand_dims(xp.squeeze(x, 0), axis=1), (3, 3)) * xp.broadcast_arrays(x, x.T)[0] + xp.meshgrid(x[0], x[0] ** 2)[1]", "x.T * x + x.T ** 2", [(1, 3)]),
-    ("xp.take(x, t(ROWS), axis=0) * nn.embedding(t(ROWS % 3), xp.reshape(y, (3, 2)))", "x[t(ROWS)] * y.reshape(3, 2)[t(ROWS)]", [(3, 2), (6,)]),
+    (
+        "xp.stack(xp.unstack(x)[::-1], axis=1) * xp.split(y, 2)[1]",
+        "xp.stack(x.unbind()[::-1], 1) * y.chunk(2)[1]",
+        [(2, 3), (4,)],
+    ),
+    (
+        "xp.moveaxis(x, 0, 2) * xp.swapaxes(xp.permute_dims(x, (2, 1, 0)), 0, 1) + xp.matrix_transpose(x)",
+        "x.moveaxis(0, 2) * x.permute(2, 1, 0).swapaxes(0, 1) + x.mT",
+        [(2, 2, 2)],
+    ),
+    (
+        "xp.broadcast_to(xp.expand_dims(xp.squeeze(x, 0), axis=1), (3, 3)) * xp.broadcast_arrays(x, x.T)[0]"
+        " + xp.meshgrid(x[0], x[0] ** 2)[1]",
+        "x.T * x + x.T ** 2",
+        [(1, 3)],
+    ),
+    (
+        "xp.take(x, t(ROWS), axis=0) * nn.embedding(t(ROWS % 3), xp.reshape(y, (3, 2)))",
+        "x[t(ROWS)] * y.reshape(3, 2)[t(ROWS)]",
+        [(3, 2), (6,)],
+    ),
     ("x[1:, ::2] + x[:2, 1:3] * x[0, -1]", None, [(3, 4)]),
     ("x[::-2, ::-1]", "x.flip(0, 1)[::2]", [(4, 3)]),
     ("xp.concat([x, y, x], axis=1).T + xp.tile(y, (1, 4)).reshape(8, 3)", None, [(3, 3), (3, 2)]),
@@ -58,7 +91,11 @@ CASES = [
     ("put(x, (slice(1, None), slice(0, 4, 2)), y)", None, [(3, 4), (2,)]),
     ("put(x, t(ROWS), y)", "put(x, t(ROWS[[1, 3]]), y[[1, 3]])", [(3, 2), (4, 2)]),
     ("x @ y + x @ (y * y) + xp.einsum('bij,jk->ik', x, y)", None, [(2, 3, 4), (4, 2)]),
-    ("xp.matmul(x, y) * xp.tensordot(x, y, axes=1) + xp.vecdot(x, y.T)", "(x @ y) ** 2 + (x * y.T).sum(-1)", [(3, 4), (4, 3)]),
+    (
+        "xp.matmul(x, y) * xp.tensordot(x, y, axes=1) + xp.vecdot(x, y.T)",
+        "(x @ y) ** 2 + (x * y.T).sum(-1)",
+        [(3, 4), (4, 3)],
+    ),
     ("nn.huber_loss(x, y, 'none', 0.75)", "nn.huber_loss(x, y, 'none', 0.75)", [(3, 4), (3, 4)]),
     ("nn.cross_entropy(x, nn.softmax(y, -1))", None, [(4, 5), (4, 5)]),
     ("nn.linear(x, y, z)", None, [(2, 3, 4), (5, 4), (5,)]),
@@ -102,7 +139,12 @@ WITHOUT_GRADIENT = re.compile(
 
 def test_the_table_has_every_differentiable_function():
     used = set(re.findall(r"(?:xp|nn)\.(\w+)\(", " ".join(case[0] for case in CASES))) | {"dropout"}
-    public = [name for space in (pel, nn) for name in getattr(space, "__all__", dir(space)) if name[0].islower() and callable(getattr(space, name))]
+    public = [
+        name
+        for space in (pel, nn)
+        for name in getattr(space, "__all__", dir(space))
+        if name[0].islower() and callable(getattr(space, name))
+    ]
     assert [name for name in public if name not in used and not WITHOUT_GRADIENT.fullmatch(name)] == []
 
 

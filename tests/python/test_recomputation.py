@@ -84,8 +84,11 @@ def test_higher_derivatives_of_products_hold_at_zeros(x, running):
             products.append(products[-1] * factor)
         return torch.stack(products) @ torch.tensor(weights[0]) if running else products[-1]
 
+    def slope(lib, grad, f, direction):
+        return lambda x: lib.sum(grad(f)(x) * direction)
+
     for w in weights[1:]:
-        ours = (lambda f, w: lambda x: pel.sum(pel.grad(f)(x) * pel.asarray(w, device="interp")))(ours, w)
-        theirs = (lambda f, w: lambda x: torch.func.grad(f)(x) @ torch.tensor(w))(theirs, w)
+        ours = slope(pel, pel.grad, ours, pel.asarray(w, device="interp"))
+        theirs = slope(torch, torch.func.grad, theirs, torch.tensor(w))
         got = pel.grad(ours)(pel.asarray(x, dtype=pel.float64, device="interp"))
         np.testing.assert_allclose(got.numpy(), torch.func.grad(theirs)(torch.tensor(x, dtype=torch.float64)))

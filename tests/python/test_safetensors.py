@@ -4,9 +4,9 @@ import json
 import os
 import resource
 import signal
+import struct
 import subprocess
 import sys
-import struct
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,6 @@
 """Layers, optimizers and whole training steps against PyTorch."""
 
 import gzip
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pellucid as pel
 import pytest
 import torch
 import transformers
-from checkpoints import write_small_model
+from checkpoints import PROGRAM, write_small_model
 from op_cases import integers, normal
 from pellucid import nn, optim
 
@@ -171,14 +170,26 @@ def test_gpt2_follows_pytorch_for_50_steps(tmp_path):
     )
 
 
-def test_the_fine_tuning_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
+def run_example(name, *arguments):
+    """The lines that an example prints. One in C++ is built beside the program."""
+    command = [sys.executable, EXAMPLES / name] if name.endswith(".py") else [Path(PROGRAM).parent / "examples" / name]
+    if not command[-1].exists():
+        pytest.skip(f"{command[-1]} is not built")
+    return subprocess.check_output([*command, *map(str, arguments)], text=True).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("finetune_gpt2.py", "--model ./start --steps 20 --length 16 --lr 0.01 --bfloat16"),
+        ("finetune_gpt2", "./start 20 0.01"),
+    ],
+)
+def test_the_fine_tuning_example_lowers_the_loss(tmp_path, monkeypatch, name, options):
     write_small_model(tmp_path / "start", "gpt2", n_layer=1, initializer_range=0.02)
     (tmp_path / "text").write_text("to and fro " * 20)
     monkeypatch.chdir(tmp_path)
-    options = "text tuned --model ./start --steps 20 --length 16 --lr 0.01 --bfloat16"
-    monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", *options.split()])
-    runpy.run_path(str(EXAMPLES / "finetune_gpt2.py"), run_name="__main__")
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    losses = [float(line.split()[-1]) for line in run_example(name, "text", "tuned", *options.split())]
     assert losses[-1] < losses[0] / 2
     assert (tmp_path / "tuned/model.safetensors").exists()
 
@@ -256,12 +267,15 @@ def test_memory_is_flat_while_losses_are_added_up_unread(jitted):
     assert np.isfinite(total.item())
 
 
-def test_the_fashion_mnist_example_learns(tmp_path):
+@pytest.mark.parametrize(("name", "options"), [("fashion_mnist.py", "--data . --epochs 2"), ("fashion_mnist", ". 2")])
+def test_the_fashion_mnist_example_learns(tmp_path, monkeypatch, name, options):
     """On stripes whose place is the label."""
     labels = integers(1000, low=0, high=10, dtype=np.uint8)
     images = 200 * (np.arange(28)[:, None] // 2 == labels[:, None, None]) + integers(1000, 28, 28, low=0, high=50)
     for part in ("train", "t10k"):
-        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.astype(np.uint8).tobytes(), 1))
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(bytes(16) + images.astype(np.uint8).tobytes(), 1)
+        )
         (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
-    command = [sys.executable, EXAMPLES / "fashion_mnist.py", "--data", tmp_path, "--epochs", "2"]
-    assert float(subprocess.check_output(command, text=True).split()[-1].rstrip("%")) > 90
+    monkeypatch.chdir(tmp_path)
+    assert float(run_example(name, *options.split())[-1].split()[-1].rstrip("%")) > 90

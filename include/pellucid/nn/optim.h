@@ -112,8 +112,8 @@ struct Clipped {
 /// Scales the gradients so that their Euclidean norm is at most `max_norm`.
 Clipped clip_grad_norm(const StateDict& gradients, const Tensor& max_norm);
 
-/// `total + weight * gradients` by name, in float32 for 16-bit gradients. A name may be in one of them alone, so an empty
-/// `total` starts a sum. Outside jit it is computed at once, so that no batch's gradients stay alive.
+/// `total + weight * gradients` by name, in float32 for 16-bit gradients. A name may be in one of them alone, so an
+/// empty `total` starts a sum. Outside jit it is computed at once, so that no batch's gradients stay alive.
 StateDict accumulate(const StateDict& total, const StateDict& gradients, double weight = 1);
 
 /// The learning rate for a step, which counts from 0.
