@@ -44,6 +44,7 @@ def _build(name: str, device: str) -> tuple[object, Callable, str]:
         if name == "gpt2":
             config = transformers.GPT2Config(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False)
             model = transformers.GPT2LMHeadModel(config)
+            model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which ends a graph.
         elif name == "bert":
             config = transformers.BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
             model = transformers.BertForMaskedLM(config)

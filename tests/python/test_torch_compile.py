@@ -79,7 +79,7 @@ def test_movement_and_indexing_match(where):
         parts = [written, x.flip(0).roll(2, 1), F.pad(x, (2, -1, 0, 1), value=3), x.repeat(2, 1), x.diagonal(1) * 2]
         parts += [x[rows], x[:, rows], x.gather(1, columns), x.scatter(1, columns, 2.0), x.index_select(0, rows)]
         parts += [
-            x.scatter_add(1, columns, x),
+            x.scatter_add(1, columns, x[:3, :2]),
             x.index_add(0, rows, x[:3]),
             x.triu(1),
             torch.cat(x.split(4, 1)[::-1], 1),
@@ -104,6 +104,19 @@ def test_windows_norms_and_losses_match(where):
     assert left_to_pytorch() == []
 
 
+def test_volumes_distances_and_tensors_without_axes_match(where):
+    def function(x, w, one, n):
+        volumes = [F.conv3d(x, w, stride=(2, 1, 1), padding=1), F.conv_transpose3d(x, w, dilation=(2, 1, 1))]
+        volumes += [F.avg_pool3d(x, 2, padding=1, ceil_mode=True, count_include_pad=False)]
+        rows = x.detach()[0, 0, 0]
+        others = [F.avg_pool2d(x[0], 2, divisor_override=3), torch.cdist(rows, rows, 3), F.pdist(rows)]
+        return *volumes, *others, one.softmax(0) + one.max(0).values, torch.addmm(n, n, n, beta=0.5, alpha=2.5)
+
+    whole = torch.arange(4).reshape(2, 2).cpu()  # PyTorch multiplies integers only there.
+    check(function, leaf(where, 1, 2, 3, 4, 3), leaf(where, 2, 2, 2, 2, 1), leaf(where, ()), whole)
+    assert left_to_pytorch() == []
+
+
 def test_attention_stays_whole_with_masks_shared_heads_and_fewer_queries(where):
     def function(q, k, v, bias):
         attend = F.scaled_dot_product_attention
@@ -115,6 +128,11 @@ def test_attention_stays_whole_with_masks_shared_heads_and_fewer_queries(where):
         compiled(function)(*inputs)
     assert sum("attention" in launch.ops for launch in profile.launches) == 2
     assert left_to_pytorch() == []
+
+
+def test_a_kernel_of_attention_that_is_called_by_name_keeps_its_own_gradient():
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    check(lambda q: [flash(q, q, q)[0]], leaf("cpu", 1, 2, 5, 8))
 
 
 def test_what_has_no_mapping_runs_in_pytorch_and_says_so(where):
@@ -209,7 +227,9 @@ def _language_model(kind):
     sizes = dict(vocab_size=96, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=64)
     if kind == "gpt2":
         config = transformers.GPT2Config(**sizes, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False)
-        return transformers.GPT2LMHeadModel(config)
+        model = transformers.GPT2LMHeadModel(config)
+        model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which ends a graph.
+        return model
     if kind == "bert":
         still = dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
         return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **still, intermediate_size=48))

@@ -123,7 +123,9 @@ def _diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int =
 
 @lowers("unfold", view=True)
 def _unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    dim %= max(x.ndim, 1)
+    if x.ndim == 0:
+        return x[None][:size]
+    dim %= x.ndim
     windows = pel.arange(call.shape[dim], device=call.device)[:, None] * step + pel.arange(size)
     return pel.moveaxis(x[_along(x, dim, windows)], dim + 1, -1)
 
@@ -144,6 +146,16 @@ def _slice_scatter(
 @lowers("select_scatter")
 def _select_scatter(_call: Call, x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
     return _written(x, _along(x, dim, index), source)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if same(source.size, 0):
+        return x
+    rows = pel.moveaxis(x, (dim1, dim2), (-2, -1))
+    row, column = (call.positions(rows.shape[-2:], axis) for axis in (0, 1))
+    along = pel.minimum(pel.minimum(row, column), source.shape[-1] - 1)
+    return pel.moveaxis(pel.where(column - row == offset, cast(source, x.dtype)[..., along], rows), (-2, -1), (dim1, dim2))
 
 
 @lowers("slice_backward")
@@ -249,15 +261,13 @@ def _gather(_call: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool =
 
 
 def _coordinates(call: Call, dim: int, index: Tensor) -> tuple[Tensor, ...]:
-    if index.ndim == 0:
-        raise Unsupported("its index has no axis")
     return tuple(index if axis == dim % index.ndim else call.positions(index.shape, axis) for axis in range(index.ndim))
 
 
 @lowers("scatter.src scatter.value")
 def _scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    is_array = isinstance(source, Tensor) and source.ndim > 0
-    return _written(x, _coordinates(call, dim, index), _corner(source, index.shape) if is_array else source)
+    values = _corner(source, index.shape) if isinstance(source, Tensor) and source.ndim == index.ndim else source
+    return _written(x, _coordinates(call, dim, index), values)
 
 
 @lowers("scatter_add")

@@ -14,6 +14,12 @@ from pellucid._torch.lowering import DTYPES, Call, lowers, pull_back, same, stri
 
 Maybe = torch.Tensor | None
 
+_SPELLINGS = (
+    F.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default,
+)
+
 
 def _weights(q: torch.Tensor, k: torch.Tensor, mask: Maybe, causal: bool, scale: float | None) -> torch.Tensor:
     scores = q @ _for_each_head(k, q).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -123,7 +129,8 @@ def _whole(
 def _multi_head_attention() -> Any:
     """PyTorch's function, which TorchDynamo does not look into, calling `_whole`."""
     own = F.multi_head_attention_forward
-    names = own.__globals__ | {"scaled_dot_product_attention": _whole}
+    # Tracing has a function mode on, to which this copy would hand the call, and which would call the original.
+    names = own.__globals__ | {"scaled_dot_product_attention": _whole, "has_torch_function": lambda _: False}
     function = types.FunctionType(own.__code__, names, "_whole_multi_head_attention", own.__defaults__)
     function.__module__ = __name__
     return function
@@ -136,7 +143,7 @@ def keep_attention_whole(root: fx.GraphModule) -> None:
             example = node.meta.get("example_value")
             if node.target is F.multi_head_attention_forward:
                 node.target, changed = _multi_head_attention(), True
-            elif node.target is F.scaled_dot_product_attention and example.dtype in DTYPES and not example.is_nested:
+            elif node.target in _SPELLINGS and example.dtype in DTYPES and not example.is_nested:
                 node.target, changed = _whole, True
                 node.kwargs = {**node.kwargs, "order": tuple(stride_order(example))}
         if changed:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 import pellucid as pel
 from pellucid._core import DType, Tensor
@@ -31,6 +32,13 @@ def operators(names: str) -> list[Any]:
         overloads = getattr(getattr(torch.ops, space or "aten"), packet, None)
         found.append(getattr(overloads, overload or "default", None))
     return [overload for overload in found if overload is not None]
+
+
+# These may name axis 0 of a tensor that has none.
+_ALONG_AN_AXIS = set(
+    operators("""_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data gather index_select sort
+        sort.stable topk scatter.src scatter.value scatter_add scatter_reduce.two""")
+)
 
 
 def lowers(names: str, *, view: bool = False) -> Callable[[Function], Function]:
@@ -128,6 +136,14 @@ def _as_promised(result: Any, example: Any, scope: Scope) -> Any:
     return cast(result if all(map(same, own, shape)) else result.reshape(shape), DTYPES[example.dtype])
 
 
+def _apply(call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    function = LOWERINGS[call.node.target]
+    if call.node.target not in _ALONG_AN_AXIS:
+        return function(call, *args, **kwargs)
+    result = function(call, *(x[None] if isinstance(x, Tensor) and x.ndim == 0 else x for x in args), **kwargs)
+    return tree_map_only(Tensor, lambda y: y.reshape(()), result) if not call.shape else result
+
+
 def lower(nodes: Sequence[fx.Node], values: dict[fx.Node, Any], scope: Scope) -> dict[fx.Node, str]:
     """Adds each node's value to `values`. Gives the nodes that it refuses, with the reasons, and zeros for values."""
 
@@ -142,8 +158,8 @@ def lower(nodes: Sequence[fx.Node], values: dict[fx.Node, Any], scope: Scope) ->
             values[node] = args[0][args[1]]
             continue
         try:
-            values[node] = _as_promised(LOWERINGS[node.target](Call(node, scope), *args, **kwargs), example, scope)
+            values[node] = _as_promised(_apply(Call(node, scope), args, kwargs), example, scope)
         except (Unsupported, pel.ValueError, pel.TypeError, pel.IndexError) as error:
             refused[node] = str(error)
-            values[node] = torch.utils._pytree.tree_map_only(torch.Tensor, scope.zeros_like, example)
+            values[node] = tree_map_only(torch.Tensor, scope.zeros_like, example)
     return refused

@@ -22,11 +22,34 @@ def _matmul(_call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("addmm baddbmm addmv")
-def _add_product(_call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def _add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if pel.isdtype(call.dtype, "integral"):
+        beta, alpha = int(beta), int(alpha)
     if beta == 1 and alpha == 1:
         is_linear = b.ndim == 2 and bias.ndim == 1 and same(bias.shape[0], b.shape[1])
         return pel.nn.linear(a, b.T, bias) if is_linear else a @ b + bias
     return (a @ b) * alpha + (bias * beta if beta != 0 else 0)
+
+
+def _norm(x: Tensor, p: float) -> Tensor:
+    """Along the last axis."""
+    if p in (0, math.inf):
+        return pel.sum(cast(x != 0, x.dtype), -1) if p == 0 else pel.max(pel.abs(x), -1)
+    return pel.sqrt(pel.sum(x * x, -1)) if p == 2 else pel.sum(pel.abs(x) ** p, -1) ** (1 / p)
+
+
+@lowers("_cdist_forward")
+def _distances(call: Call, a: Tensor, b: Tensor, p: float, _mode: int | None) -> Tensor:
+    return call.full(0) if same(a.shape[-1], 0) else _norm(wide(a)[..., None, :] - wide(b)[..., None, :, :], p)
+
+
+@lowers("_pdist_forward")
+def _distances_of_pairs(call: Call, x: Tensor, p: float = 2) -> Tensor:
+    """Of each row from every later one."""
+    rows, pairs = pel.arange(x.shape[0], device=call.device), pel.arange(call.shape[0], device=call.device)
+    starts = rows * (2 * x.shape[0] - rows - 1) // 2
+    first = pel.searchsorted(starts, pairs, side="right") - 1
+    return _distances(call, x[first][:, None], x[pairs - starts[first] + first + 1][:, None], p, None).reshape(-1)
 
 
 @lowers("_softmax")
@@ -189,6 +212,27 @@ def _each_axis(given: Ints | int, axes: int) -> list[int]:
     return items * axes if len(items) == 1 else items
 
 
+def _convolution_3d(x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Tensor:
+    """The planes of each window are more channels of a convolution along two axes."""
+    outputs, channels, planes, *area = weight.shape
+    count = (x.shape[2] + 2 * padding[0] - dilation[0] * (planes - 1) - 1) // stride[0] + 1
+    taps = _window_elements([count], pel.moveaxis(x, 2, -1), [planes], stride[:1], padding[:1], dilation[:1], 0)
+    flat = pel.moveaxis(pel.stack(taps, 2), -1, 1).reshape(x.shape[0] * count, x.shape[1] * planes, *x.shape[3:])
+    kernel = weight.reshape(outputs, channels * planes, *area)
+    y = pel.nn.conv2d(flat, kernel, None, stride[1:], padding[1:], dilation[1:], groups)
+    return pel.moveaxis(y.reshape(x.shape[0], count, *y.shape[1:]), 1, 2)
+
+
+def _transposed_3d(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, extra: Ints, groups: int
+) -> Tensor:
+    axes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, extra, strict=True)
+    volume = [(n - 1) * step - 2 * pad + gap * (size - 1) + more + 1 for n, size, step, pad, gap, more in axes]
+    result = pel.zeros((x.shape[0], weight.shape[1] * groups, *volume), x.dtype, x.device)
+    corner = tuple(slice(extent) for extent in x.shape)
+    return pull_back(lambda y: _convolution_3d(y, weight, stride, padding, dilation, groups)[corner], [result], x)[0]
+
+
 @lowers("convolution")
 def _convolution(
     call: Call,
@@ -202,8 +246,10 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Tensor:
-    if x.ndim > 4:
-        raise Unsupported("it convolves along three axes")
+    if x.ndim == 5:
+        window = [_each_axis(each, 3) for each in (stride, padding, dilation, output_padding)]
+        y = _transposed_3d(x, weight, *window, groups) if transposed else _convolution_3d(x, weight, *window[:3], groups)
+        return y if bias is None else wide(y) + _per_channel(bias, y)
     if not transposed:
         return (pel.nn.conv1d if x.ndim == 3 else pel.nn.conv2d)(x, weight, bias, stride, padding, dilation, groups)
     if x.ndim == 4:
@@ -219,10 +265,10 @@ def _convolution_backward(call: Call, seed: Tensor, x: Tensor, weight: Tensor, _
 
 
 def _window_elements(
-    call: Call, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, fill: Any
+    shape: Sequence[Any], x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, fill: Any
 ) -> list[Tensor]:
-    """For each place in the kernel, in row-major order, that element of every window."""
-    counts = call.shape[-len(kernel) :]
+    """For each place in the kernel, in row-major order, that element of every window. `shape` ends in their counts."""
+    counts = shape[-len(kernel) :]
     reach = [(count - 1) * step + 1 for count, step in zip(counts, stride, strict=True)]
     widths = [(before, before + step) for before, step in zip(padding, stride, strict=True)]
     padded = pel.pad(x, [(0, 0)] * (x.ndim - len(kernel)) + widths, fill)
@@ -246,7 +292,7 @@ def _max_pool(axes: int) -> Callable[..., Results]:
             return pel.nn.max_pool2d(x, window[0], window[1], window[2], window[3], ceil_mode), None
         area = x.shape[-axes:]
         numbers = pel.arange(math.prod(area), device=call.device).reshape(area)
-        values, places = (_window_elements(call, each, *window, -1 * (each is numbers)) for each in (x, numbers))
+        values, places = (_window_elements(call.shape, each, *window, -1 * (each is numbers)) for each in (x, numbers))
         best, place = values[0], pel.broadcast_to(places[0], call.shape)
         for value, at in zip(values[1:], places[1:], strict=True):
             better = (at >= 0) & ((place < 0) | (value > best) | pel.isnan(value))
@@ -265,9 +311,9 @@ def _max_pool_backward(_call: Call, seed: Tensor, x: Tensor, kernel: Ints, strid
     return pull_back(lambda x: pel.nn.max_pool2d(x, kernel, stride or kernel, *rest[:-1]), [x], seed)[0]
 
 
-@lowers("avg_pool2d")
-def _avg_pool(
-    _call: Call,
+def _averages(
+    axes: int,
+    shape: Sequence[Any],
     x: Tensor,
     kernel: Ints,
     stride: Ints = (),
@@ -276,14 +322,31 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    if divisor_override is not None:
-        raise Unsupported("it has a divisor of its own")
-    return pel.nn.avg_pool2d(x, kernel, stride or kernel, padding, ceil_mode, count_include_pad)
+    if not pel.isdtype(x.dtype, "real floating"):
+        raise Unsupported("it averages integers")
+    if axes == 2 and divisor_override is None:
+        return pel.nn.avg_pool2d(x, kernel, stride or kernel, padding, ceil_mode, count_include_pad)
+    kernel, stride, padding = (_each_axis(each, axes) for each in (kernel, stride or kernel, padding))
+
+    def totals(each: Tensor, margin: Ints) -> Tensor:
+        return functools.reduce(pel.add, _window_elements(shape, each, kernel, stride, margin, [1] * axes, 0))
+
+    counted = pel.pad(pel.ones(x.shape[-axes:], device=x.device), [(n, n) for n in padding], int(count_include_pad))
+    return cast(totals(wide(x), padding) / (divisor_override or totals(counted, [0] * axes)), x.dtype)
 
 
-@lowers("avg_pool2d_backward")
-def _avg_pool_backward(call: Call, seed: Tensor, x: Tensor, *window: Any) -> Tensor:
-    return pull_back(lambda x: _avg_pool(call, x, *window), [x], seed)[0]
+def _lower_averages(axes: int) -> None:
+    @lowers(f"avg_pool{axes}d")
+    def pool(call: Call, x: Tensor, *window: Any) -> Tensor:
+        return _averages(axes, call.shape, x, *window)
+
+    @lowers(f"avg_pool{axes}d_backward")
+    def backward(_call: Call, seed: Tensor, x: Tensor, *window: Any) -> Tensor:
+        return pull_back(lambda x: _averages(axes, seed.shape, x, *window), [x], seed)[0]
+
+
+_lower_averages(2)
+_lower_averages(3)
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
@@ -302,6 +365,7 @@ def _adaptive_avg_pool(call: Call, x: Tensor, counts: Sequence[Any]) -> Tensor:
     return x
 
 
-@lowers("_adaptive_avg_pool2d_backward")
+@lowers("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def _adaptive_avg_pool_backward(call: Call, seed: Tensor, x: Tensor) -> Tensor:
-    return pull_back(lambda x: _adaptive_avg_pool(call, x, seed.shape[-2:]), [x], seed)[0]
+    axes = 3 if "3d" in str(call.node.target) else 2
+    return pull_back(lambda x: _adaptive_avg_pool(call, x, seed.shape[-axes:]), [x], seed)[0]

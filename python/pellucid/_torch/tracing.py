@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 # Core operators, and a few others, that PyTorch can also write in simpler ones.
 _ALSO_DECOMPOSED = """_batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    batch_norm_backward diagonal_scatter grid_sampler_2d linalg_vector_norm native_batch_norm upsample_bicubic2d
+    batch_norm_backward grid_sampler_2d linalg_vector_norm native_batch_norm upsample_bicubic2d
     upsample_bilinear2d upsample_trilinear3d"""
 
 
@@ -34,6 +34,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # As slices, the parts are views that the backward graph can take again from the whole.
     table[aten.split_with_sizes.default] = _split
     kept = LOWERINGS.keys() - {aten._unsafe_view.default, aten.detach.default}
+    # This decomposition gives another second result than the one that the operator's own gradient takes.
+    kept |= {aten._scaled_dot_product_flash_attention_for_cpu.default}
     return {operator: function for operator, function in table.items() if operator not in kept}
 
 
