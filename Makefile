@@ -12,6 +12,8 @@ BUILD := $(CURDIR)/build/release
 MODEL ?= openai-community/gpt2
 PROMPT ?= The meaning of life is
 export MODEL PROMPT
+# The compiler cache then also serves builds in other folders of the same depth, such as those of scripts/check-packages.
+export CCACHE_BASEDIR ?= $(CURDIR)
 
 # Leaves the program at build/release/pellucid.
 build:

@@ -117,7 +117,7 @@ void bind_devices(nb::module_& core) {
       "trim_memory", [](const DeviceArgument& on) { device_of(on).trim_memory(); }, which, Unlocked(),
       "Gives back the memory that is kept for reuse.");
   core.def("set_threads", &set_threads, "count"_a, "How many threads run CPU kernels.");
-  core.def("thread_count", &thread_count);
+  core.def("thread_count", &thread_count, "How many threads run CPU kernels.");
   core.def(
       "counters",
       [] {

@@ -224,11 +224,16 @@ void bind_tensor(nb::module_& core) {
   tensor.def_prop_ro("device", &Tensor::device, "The name of the device.");
   tensor.def_prop_ro("T", &Tensor::T, "With all axes reversed.");
   tensor.def_prop_ro("mT", &Tensor::mT, "With the last two axes swapped.");
-  for (const char* name : {"to", "to_device"}) {
-    tensor.def(
-        name, [](const Tensor& self, const DeviceArgument& device) { return self.to(device.name); }, "device"_a,
-        nb::call_guard<nb::gil_scoped_release>(), "The same values on another device.");
-  }
+  tensor.def(
+      "to", [](const Tensor& self, const DeviceArgument& device) { return self.to(device.name); }, "device"_a,
+      nb::call_guard<nb::gil_scoped_release>(), "The same values on another device.");
+  tensor.def(
+      "to_device",
+      [](nb::handle self, nb::handle device, nb::handle stream) {
+        if (!stream.is_none()) throw ValueError("to_device: each device has a stream of its own, so it takes none");
+        return self.attr("to")(device);
+      },
+      "device"_a, nb::kw_only(), "stream"_a = nb::none(), "The standard's name for `to`.");
   tensor.def(
       "astype",
       [](const Tensor& self, const DTypeArgument& to) { return astype(self, to.dtype.value_or(self.dtype())); },

@@ -155,7 +155,9 @@ def _diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int = 0, di
     rows = pel.moveaxis(x, (dim1, dim2), (-2, -1))
     row, column = (call.positions(rows.shape[-2:], axis) for axis in (0, 1))
     along = pel.minimum(pel.minimum(row, column), source.shape[-1] - 1)
-    return pel.moveaxis(pel.where(column - row == offset, cast(source, x.dtype)[..., along], rows), (-2, -1), (dim1, dim2))
+    return pel.moveaxis(
+        pel.where(column - row == offset, cast(source, x.dtype)[..., along], rows), (-2, -1), (dim1, dim2)
+    )
 
 
 @lowers("slice_backward")

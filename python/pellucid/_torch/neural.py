@@ -248,7 +248,11 @@ def _convolution(
 ) -> Tensor:
     if x.ndim == 5:
         window = [_each_axis(each, 3) for each in (stride, padding, dilation, output_padding)]
-        y = _transposed_3d(x, weight, *window, groups) if transposed else _convolution_3d(x, weight, *window[:3], groups)
+        y = (
+            _transposed_3d(x, weight, *window, groups)
+            if transposed
+            else _convolution_3d(x, weight, *window[:3], groups)
+        )
         return y if bias is None else wide(y) + _per_channel(bias, y)
     if not transposed:
         return (pel.nn.conv1d if x.ndim == 3 else pel.nn.conv2d)(x, weight, bias, stride, padding, dilation, groups)
