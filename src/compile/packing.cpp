@@ -209,6 +209,7 @@ class Reader {
 }  // namespace
 
 std::string pack(const Target& target, const CompileOptions& options) {
+  static_assert(field_count<CompileOptions>() == 5, "A new option that changes the result belongs here.");
   Writer writer;
   writer.put(target);
   writer.put(options.numerics);

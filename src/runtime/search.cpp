@@ -250,7 +250,13 @@ class Search {
 void search_plans(const DeviceProgram& current, const Target& target, const std::vector<std::string>& plans,
                   Trials& trials, const Oracle& oracle, const SearchLimits& limits, TunedKernel& result) {
   Search search(current, target, plans, trials, limits, result);
-  search.explore();
+  try {
+    search.explore();
+  } catch (...) {
+    // Ctrl-C arrives as an exception, and keeps what was found too.
+    search.decide(oracle);
+    throw;
+  }
   search.decide(oracle);
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
+#include <optional>
 #include <utility>
 
 #include "base/fail.h"
@@ -131,33 +133,55 @@ class Tuner {
   void tune_one(Subject& subject, double until) {
     bool reached = false;
     round_began_ = elapsed();
+    // The call may be writing its inputs, so it is finished whatever becomes of the search.
+    std::exception_ptr failure;
+    const auto attempt = [&](const auto& step) {
+      const WatchWith unwatched(nullptr);
+      try {
+        if (!failure) step();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+    };
     const WatchWith watching([&](WatchedCall watched) -> Watcher {
       const auto call = std::make_shared<const WatchedCall>(std::move(watched));
       const std::vector<Launch>& launches = call->compiled.launches;
       const auto found = std::ranges::find_if(launches, [&](const Launch& each) { return subject.is(*call, each); });
       if (found == launches.end() || std::exchange(reached, true)) return nullptr;
       const auto wanted = static_cast<std::size_t>(found - launches.begin());
-      const auto oracle = std::make_shared<Oracle>(*call, VerifyOptions{}, wanted);
-      if (const double cost = oracle->cost_of(wanted);
-          cost / kOracleRate > std::max(options_.budget - elapsed(), 2.0)) {
-        leave_alone(subject, fmt::format("checking a candidate would take the oracle {:.2g} multiply-adds", cost));
-        return nullptr;
-      }
-      return [this, &subject, until, call, oracle, wanted](std::size_t number, const std::function<void()>& run) {
-        if (number != wanted) {
-          run();
-          oracle->keep(number);
-          return;
-        }
-        const WatchWith unwatched(nullptr);
-        Trials trials(*call, number);
+      std::shared_ptr<Oracle> oracle;
+      attempt([&] { oracle = oracle_for(subject, *call, wanted); });
+      if (!oracle) return nullptr;
+      return [this, &subject, &attempt, until, call, oracle, wanted](std::size_t number,
+                                                                     const std::function<void()>& run) {
+        std::optional<Trials> trials;
+        if (number == wanted) attempt([&] { trials.emplace(*call, number); });
         run();
-        const SearchLimits limits{[&] { return has_time(until); }, [&] { return may_go_on(subject); }};
-        search_plans(call->programs[call->compiled.launches[number].kernel], subject.target(), subject.plans, trials,
-                     *oracle, limits, subject.result);
+        if (number < wanted) attempt([&] { oracle->keep(number); });
+        if (number != wanted) return;
+        attempt([&] {
+          const SearchLimits limits{[&] { return has_time(until); }, [&] { return may_go_on(subject); }};
+          search_plans(call->programs[call->compiled.launches[number].kernel], subject.target(), subject.plans, *trials,
+                       *oracle, limits, subject.result);
+        });
       };
     });
     work_();
+    announce(subject);
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  /// Null if checking a candidate would not fit in the budget.
+  [[nodiscard]] std::shared_ptr<Oracle> oracle_for(const Subject& subject, const WatchedCall& call,
+                                                   std::size_t launch) const {
+    auto oracle = std::make_shared<Oracle>(call, VerifyOptions{}, launch);
+    const double cost = oracle->cost_of(launch);
+    if (cost / kOracleRate <= std::max(options_.budget - elapsed(), 2.0)) return oracle;
+    leave_alone(subject, fmt::format("checking a candidate would take the oracle {:.2g} multiply-adds", cost));
+    return nullptr;
+  }
+
+  static void announce(const Subject& subject) {
     const TunedKernel& result = subject.result;
     if (result.plan == result.plan_before) return;
     publish({.site = "tune",

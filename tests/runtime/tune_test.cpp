@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <stdexcept>
 
 #include "backends/cpu/backend.h"
 #include "device/support.h"
@@ -186,6 +187,46 @@ TEST_F(Tune, AnInterruptKeepsWhatWasFound) {
   EXPECT_TRUE(report_.interrupted);
   EXPECT_EQ(kernel.trials.size(), 3);
   EXPECT_EQ(plan_in_use(), plans_[1]);
+}
+
+TEST_F(Tune, AnExceptionKeepsWhatWasFoundAndLetsTheCallFinish) {
+  script().seconds = {{plans_[1], 8e-4}, {plans_[3], 5e-4}};
+  int begun = 0;
+  int finished = 0;
+  const auto work = [&] {
+    ++begun;
+    static_cast<void>(executable_->run(inputs_));
+    ++finished;
+  };
+  const auto progress = [](double, const TunedKernel& now) {
+    return now.trials.size() < 2 ? true : throw std::logic_error("stop");
+  };
+  EXPECT_THROW(tune(work, {.progress = progress}), std::logic_error);
+  EXPECT_EQ(finished, begun);
+  EXPECT_EQ(plan_in_use(), plans_[1]);
+}
+
+TEST_F(Tune, AKernelThatWritesOverItsOperandIsTunedOnThatOperand) {
+  const int rows = static_cast<int>(scripted().target().l2_bytes / 1024) + 8;
+  const Node product = matmul(input(0, {rows, 16}), input(1, {16, 256}));
+  const Node centred = product - expand(reduce(Op::Add, product, 1), product.shape());
+  executable_ = make_executable(ir::tuple({matmul(centred, input(2, {256, 16}))}), scripted());
+  inputs_.clear();
+  for (const int count : {rows * 16, 4096, 4096}) {
+    std::vector<float> values(count);
+    for (int i = 0; i < count; ++i) values[i] = static_cast<float>(i % 7 - 3);
+    inputs_.push_back(testing::floats(scripted(), values));
+  }
+  const CompiledKernel middle = executable_->compiled()->kernels.at(1);
+  ASSERT_EQ(middle.slots, 1);
+  const std::vector<float> before = testing::download(executable_->run(inputs_).at(0));
+  const std::vector<std::string> plans = plans_of(middle, scripted().target());
+  script().seconds = {{plans[0], 1e-2}, {plans[1], 1e-5}, {plans[2], 1e-4}};
+  script().lazy = plans[1];
+  const TunedKernel kernel = tuned({.progress = [](double, const TunedKernel& now) { return now.trials.size() < 2; }});
+  EXPECT_TRUE(has(why_dropped(kernel, plans[1]), "it is wrong"));
+  EXPECT_EQ(kernel.plan, plans[2]);
+  EXPECT_EQ(testing::download(executable_->run(inputs_).at(0)), before);
 }
 
 TEST_F(Tune, PlansHoldForOneDeviceAndOnePolicy) {
