@@ -217,12 +217,13 @@ Nodes attention_gradients(const Node& call, const Node& seed) {
   return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, slopes.scores, of_q * widen(q)};
 }
 
-Node rebuilt_attention(const Node& call, const Nodes& in) {
+Node rebuilt_attention(const Node& call, const Nodes& operands) {
   const Streamed kind = streamed_kind(call).value();
-  if (is_gradient(kind)) return gradient_call(kind, slopes_of(in), in);
-  if (kind == Streamed::Output) return attention_call(in[0], in[1], in[2], in[3], in[4], in[5]);
-  const Softmax softmax = softmax_of(in[0], in[1], in[3], in[4], in[5]);
-  return streamed_call(kind, kind == Streamed::Peak ? softmax.peak : softmax.total, in);
+  if (is_gradient(kind)) return gradient_call(kind, slopes_of(operands), operands);
+  if (kind == Streamed::Output)
+    return attention_call(operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]);
+  const Softmax softmax = softmax_of(operands[0], operands[1], operands[3], operands[4], operands[5]);
+  return streamed_call(kind, kind == Streamed::Peak ? softmax.peak : softmax.total, operands);
 }
 
 std::string_view call_name(Streamed kind) {

@@ -138,6 +138,16 @@ def training(device):
         assert (dist.all_gather(value[None]).numpy() == value.numpy()).all()
 
 
+def tensor_parallel(device):
+    """Each rank has some of the hidden units. Its weights are constants, which are packed once."""
+    rank = dist.rank()
+    up, down, x = everyones(64, 32) / 500, everyones(48, 64) / 500, everyones(40, 32)[0] / 50
+    own_up, own_down = pel.asarray(up[rank], device=device), pel.asarray(down[rank], device=device)
+    mlp = pel.jit(lambda x: pel.tanh(dist.all_reduce(nn.linear(nn.relu(nn.linear(x, own_up)), own_down))))
+    expected = np.tanh(np.maximum(x @ np.concatenate(up).T, 0) @ np.concatenate(down, axis=1).T)
+    assert_allclose(mlp(pel.asarray(x, device=device)).numpy(), expected, atol=1e-5)
+
+
 def mistakes(device):
     rank, size = dist.rank(), dist.world_size()
     x = pel.asarray(everyones(size + 1)[rank], device=device)
@@ -177,7 +187,9 @@ def staged(device):
 def compiled(device):
     staged(device)
     for part in (
-        (values, extremes, captured, gradients, training) if device == "cuda" else (extremes, captured, training)
+        (values, extremes, captured, gradients, training)
+        if device == "cuda"
+        else (extremes, captured, training, tensor_parallel)
     ):
         part(device)
 

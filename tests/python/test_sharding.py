@@ -7,7 +7,7 @@ import pellucid as pel
 import pytest
 import torch
 import torch.nn.functional as F
-from checkpoints import write_small_model
+from checkpoints import greedy_tokens, write_small_model
 from op_cases import GROUPS, integers, normal, put
 from pellucid import nn, optim
 from pellucid.distributed import pieces, place_like, replicate, shard, sharding_of
@@ -271,6 +271,16 @@ def test_a_model_trains_with_its_batch_sharded(tmp_path, moves):
     close(loss, expected.item())
     for name, parameter in theirs.named_parameters():
         close(gradients[name], parameter.grad)
+
+
+def test_a_tensor_parallel_model_generates_the_same_tokens(tmp_path, moves):
+    theirs = write_small_model(tmp_path, "llama", num_hidden_layers=1, hidden_size=16, intermediate_size=8)
+    ours = pel.models.load(tmp_path, dtype=pel.float32, device=",".join(TWO))
+    for name, parameter in ours.named_parameters():
+        if name.endswith("_proj.weight"):
+            parameter.assign(shard(parameter, TWO, 1 if "o_proj" in name or "down_proj" in name else 0))
+    assert ours.generate([1, 2, 3], max_tokens=4) == greedy_tokens(theirs, [1, 2, 3], 4)
+    assert set(moves()) == {"an all-reduce"}
 
 
 def test_a_gradient_passes_through_placements_inside_jit():
