@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 /// The multiply-adds that the oracle gets through in a second, on the safe side.
 constexpr double kOracleRate = 5e7;
 /// What a round and the race after it take, as a multiple of the round before.
-constexpr double kRoundMargin = 2;
+constexpr double kRoundMargin = 1.4;
 
 /// One kernel on one device under one policy, with all its launches.
 struct Subject {
