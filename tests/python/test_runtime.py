@@ -37,7 +37,7 @@ def test_a_device_is_one_object_under_every_spelling():
     assert cpu in pel.devices()
     assert cpu == pel.device(cpu) == ones(1).device != pel.device("interp")
     assert pel.zeros(2, device=cpu).device == "CPU"
-    with pytest.raises(pel.DeviceError, match="The back ends are CUDA, CPU, INTERP"):
+    with pytest.raises(pel.DeviceError, match="The back ends are CUDA, VULKAN, CPU, INTERP"):
         pel.device("abacus")
 
 

@@ -119,8 +119,8 @@ def test_misuse_is_named_before_any_search(tmp_path):
 
 
 def test_the_program_tunes_a_model(tmp_path):
-    write_small_model(tmp_path, "gpt2", n_layer=1)
-    options = ["--device", "cpu", "--shape", "ids=1x7", "--budget", "1", "--save", tmp_path / "plans"]
+    write_small_model(tmp_path, "gpt2")
+    options = ["--device", "cpu", "--shape", "ids=2x7", "--budget", "1", "--save", tmp_path / "plans"]
     report = json.loads(run_program("tune", tmp_path, *options, "--json").stdout)
     assert [workload["name"] for workload in report["workloads"]] == ["prefill", "decode"]
     chosen = {kernel["plan"] for workload in report["workloads"] for kernel in workload["kernels"]}
