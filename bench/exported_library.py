@@ -100,9 +100,10 @@ class Library:
 
         return lambda: self.call("run", self.model, given, tensors, workspace, room, None), finish
 
-    def __call__(self, inputs: Arrays, **sizes: float) -> Arrays:
+    def __call__(self, inputs: Arrays, times: int = 1, **sizes: float) -> Arrays:
         run, finish = self.prepare(inputs, **sizes)
-        run()
+        for _ in range(times):
+            run()
         return finish()
 
     def build(self, source: Path = EXAMPLE) -> Path:

@@ -72,9 +72,10 @@ Exported export_function(const BoundGraph& call, const ExportOptions& options) {
       "static const pel_variant* const variants[] = {{{}NULL}};\nstatic const pel_file_header file_header = {};\n",
       variants, sources.weights.header());
   const std::string limits = fmt::format(
-      "enum {{ PEL_VALUES = {}, PEL_MOST_BUFFERS = {}, PEL_MOST_SCALARS = {}, PEL_MOST_VIEWS = {}, PEL_MOST_REGIONS = "
-      "{} }};",
-      sources.formulas.count(), sources.buffers, sources.scalars, sources.views, sources.regions);
+      "enum {{ PEL_VALUES = {}, PEL_TENSORS = {} }};\n"
+      "enum {{ PEL_MOST_BUFFERS = {}, PEL_MOST_SCALARS = {}, PEL_MOST_VIEWS = {}, PEL_MOST_REGIONS = {} }};",
+      sources.formulas.count(), interface.tensors.size(), sources.buffers, sources.scalars, sources.views,
+      sources.regions);
 
   std::vector<SourceFile> files = std::move(sources.files);
   files.push_back({name + ".h", interface.header(name, exported.targets)});
@@ -83,7 +84,8 @@ Exported export_function(const BoundGraph& call, const ExportOptions& options) {
                                                      {"limits", limits},
                                                      {"formulas", sources.formulas.statements()},
                                                      {"tables", sources.tables}})});
-  for (const char* part : {"pellucid_tables.h", "pellucid_pool.h", "pellucid_cuda.h", "pellucid_runtime.h"})
+  for (const char* part :
+       {"pellucid_tables.h", "pellucid_pool.h", "pellucid_cuda.h", "pellucid_graph.h", "pellucid_runtime.h"})
     files.push_back({part, std::string(runtime_file(part))});
   files.push_back(makefile_for(name, files));
 

@@ -181,9 +181,10 @@ class Tables {
     sources_.views = std::max(sources_.views, views.size());
     const Words arrays{array("int", fmt::format("scalars{}", number), scalars),
                        array("pel_view", fmt::format("views{}", number), views)};
-    return fmt::format("{{\"{}\", {}, {}, {}, {}, {}, {}, {}, {}}}", program.name, code, place(program.blocks),
-                       program.threads, program.local_bytes, program.buffers.size(), scalars.size(), views.size(),
-                       joined(arrays));
+    const bool waits = compiled_.kernels[number].source.find("griddepcontrol.wait") != std::string::npos;
+    return fmt::format("{{\"{}\", {}, {}, {}, {}, {:d}, {}, {}, {}, {}}}", program.name, code, place(program.blocks),
+                       program.threads, program.local_bytes, waits, program.buffers.size(), scalars.size(),
+                       views.size(), joined(arrays));
   }
 
   const Compiled& compiled_;

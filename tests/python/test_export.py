@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pellucid as pel
 import pytest
 import torch
 from checkpoints import run_program, write_small_model
-from exported_library import Failure, Library
+from exported_library import EXAMPLE, Failure, Library
 from huggingface_hub import hf_hub_download
 
 RANDOM = np.random.default_rng(0)
@@ -67,9 +68,10 @@ def test_one_library_has_the_bits_of_the_jit_at_every_size(where, tmp_path):
     network = Network(where, dtype)
     library = network.export(tmp_path).load()
     assert library.c.model_on_gpu(library.model) == (where != "CPU")
-    for rows in (1, 37, 300):
+    # On a GPU, a call that repeats the last one replays a graph.
+    for rows, times in [(1, 1), (37, 3), (300, 2)]:
         x = pel.asarray(floats(rows, 64), dtype, where)
-        got = library({"x": x.numpy()}, rows=rows)["result"]
+        got = library({"x": x.numpy()}, times, rows=rows)["result"]
         assert_same_bits(got, network.function(x))
         want = network.expected(x.numpy().astype(np.float64))
         np.testing.assert_allclose(got.astype(np.float64), want, atol=1e-5 if where == "CPU" else 0.1)
@@ -181,6 +183,31 @@ def test_the_best_target_that_the_machine_runs_is_picked(tmp_path):
     for processor in ("Nehalem", "Haswell,-f16c"):
         with pytest.raises(Failure, match="runs none of the exported targets"):
             library.run_example({"x": x}, qemu, "-cpu", processor, rows=9)
+
+
+def test_a_gpu_gets_the_same_launches_one_by_one_and_as_a_graph(tmp_path):
+    """A stand-in for the driver prints them, so that this runs anywhere."""
+    library = Network("cpu", pel.bfloat16).export(tmp_path, targets="sm_90a")
+    source = Path(__file__).with_name("export_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
+    program = """
+import pathlib
+from exported_library import Library
+library = Library(pathlib.Path().resolve()).load()
+large, small = (library.prepare({"x": library.describe(rows=n)["x"].empty()}, rows=n) for n in (300, 7))
+for run, _ in (large, large, large, small, small, large):
+    run()
+large[1](), small[1]()
+library.c.model_free(library.model)
+library.model = None
+"""
+    switches = {"LD_LIBRARY_PATH": str(library.folder), "PYTHONPATH": str(EXAMPLE.parents[1] / "bench")}
+    lines = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=switches, text=True).splitlines()
+    *calls, (last, held) = (line.split(": ") for line in lines)
+    assert [how for how, _ in calls] == ["launches", "graph", "graph", "launches", "graph", "launches"]
+    large, small = calls[0][1], calls[3][1]
+    assert [launches for _, launches in calls] == [large] * 3 + [small] * 2 + [large] and large != small
+    assert (last, held) == ("held", "0")
 
 
 def test_run_time_numbers_updates_and_aliased_results(where, tmp_path):

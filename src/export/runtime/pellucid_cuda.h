@@ -14,6 +14,22 @@ typedef struct {
   _Alignas(128) uint64_t opaque[16];
 } pel_tensor_map;
 
+enum { PEL_MOST_ARGUMENTS = PEL_MOST_BUFFERS + PEL_MOST_SCALARS + PEL_MOST_VIEWS };
+
+// The driver's CUDA_KERNEL_NODE_PARAMS_v2.
+typedef struct {
+  void* function;
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void** arguments;
+  void* unused[3];
+} pel_node;
+
+static pel_node pel_node_of(const pel_kernel* kernel, void* function, unsigned blocks, void** arguments) {
+  return (pel_node){function, {blocks, 1, 1}, {kernel->threads, 1, 1}, kernel->local_bytes, arguments, {0}};
+}
+
 // Each function's name, the suffix of the symbol with this signature, and its parameters.
 // clang-format off
 #define PEL_CUDA_FUNCTIONS(F)                                                                                        \
@@ -34,6 +50,15 @@ typedef struct {
   F(cuStreamSynchronize, "", void*)                                                                                  \
   F(cuLaunchKernel, "", void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,  \
     void**)                                                                                                          \
+  F(cuMemHostAlloc, "", void**, size_t, unsigned)                                                                    \
+  F(cuMemFreeHost, "", void*)                                                                                        \
+  F(cuGraphCreate, "", void**, unsigned)                                                                             \
+  F(cuGraphDestroy, "", void*)                                                                                       \
+  F(cuGraphAddKernelNode, "_v2", void**, void*, void* const*, size_t, const pel_node*)                               \
+  F(cuGraphInstantiateWithFlags, "", void**, void*, unsigned long long)                                              \
+  F(cuGraphExecKernelNodeSetParams, "_v2", void*, void*, const pel_node*)                                            \
+  F(cuGraphExecDestroy, "", void*)                                                                                   \
+  F(cuGraphLaunch, "", void*, void*)                                                                                 \
   F(cuTensorMapEncodeTiled, "", pel_tensor_map*, int, uint32_t, void*, const uint64_t*, const uint64_t*,             \
     const uint32_t*, const uint32_t*, int, int, int, int)                                                            \
   F(cuTensorMapEncodeIm2col, "", pel_tensor_map*, int, uint32_t, void*, const uint64_t*, const uint64_t*,            \
@@ -44,6 +69,7 @@ typedef struct {
 #define PEL_DECLARE(name, suffix, ...) int (*name)(__VA_ARGS__);
   PEL_CUDA_FUNCTIONS(PEL_DECLARE)
 #undef PEL_DECLARE
+  int (*cuGraphAddDependencies)(void*, void* const*, void* const*, const void*, size_t);  // Null before CUDA 12.3.
   int device;
   void* context;
   int loaded;
@@ -103,6 +129,7 @@ static int pel_gpu_open(pel_gpu* gpu, int number, const pel_variant* variant) {
   if (!driver || !(gpu->name = (int (*)(__VA_ARGS__))dlsym(driver, #name suffix))) return PEL_NO_TARGET;
   PEL_CUDA_FUNCTIONS(PEL_FIND)
 #undef PEL_FIND
+  *(void**)&gpu->cuGraphAddDependencies = dlsym(driver, "cuGraphAddDependencies_v2");
   if (gpu->cuInit(0) != 0 || gpu->cuDeviceGet(&gpu->device, number) != 0) return PEL_NO_TARGET;
   gpu->kernels = calloc(variant->kernel_count + 1, sizeof *gpu->kernels);
   if (!gpu->kernels) return PEL_NO_MEMORY;
@@ -138,22 +165,33 @@ static int pel_encode_view(const pel_gpu* gpu, const pel_view* view, const pel_v
                                      swizzle, PEL_CUDA_PROMOTE_128, 0);
 }
 
-static int pel_gpu_launch(const pel_gpu* gpu, const pel_kernel* kernel, void* function, const pel_value* values,
-                          void** buffers, int64_t* scalars, void* stream) {
+// The arguments of one launch, which point to each other.
+typedef struct {
   pel_tensor_map maps[PEL_MOST_VIEWS];
-  void* arguments[PEL_MOST_BUFFERS + PEL_MOST_SCALARS + PEL_MOST_VIEWS];
-  void** next = arguments;
-  for (int i = 0; i < kernel->buffer_count; i++) *next++ = &buffers[i];
-  for (int i = 0; i < kernel->scalar_count; i++) *next++ = &scalars[i];
+  void* buffers[PEL_MOST_BUFFERS];
+  int64_t scalars[PEL_MOST_SCALARS];
+  void* pointers[PEL_MOST_ARGUMENTS];
+  pel_node node;
+} pel_gpu_arguments;
+
+// Works out the rest from the buffers and the scalars.
+static int pel_gpu_complete(const pel_gpu* gpu, const pel_kernel* kernel, void* function, const pel_value* values,
+                            pel_gpu_arguments* own) {
+  void** next = own->pointers;
+  for (int i = 0; i < kernel->buffer_count; i++) *next++ = &own->buffers[i];
+  for (int i = 0; i < kernel->scalar_count; i++) *next++ = &own->scalars[i];
   for (int i = 0; i < kernel->view_count; i++) {
-    if (pel_encode_view(gpu, &kernel->views[i], values, buffers[kernel->views[i].slot], &maps[i]) != 0)
+    if (pel_encode_view(gpu, &kernel->views[i], values, own->buffers[kernel->views[i].slot], &own->maps[i]) != 0)
       return PEL_DEVICE_FAILED;
-    *next++ = &maps[i];
+    *next++ = &own->maps[i];
   }
-  const int64_t blocks = values[kernel->blocks].i;
-  if (blocks > INT32_MAX) return PEL_BAD_SIZES;
-  return pel_cuda_status(gpu->cuLaunchKernel(function, (unsigned)blocks, 1, 1, kernel->threads, 1, 1,
-                                             kernel->local_bytes, stream, arguments, NULL));
+  own->node = pel_node_of(kernel, function, (unsigned)values[kernel->blocks].i, own->pointers);
+  return values[kernel->blocks].i > INT32_MAX ? PEL_BAD_SIZES : PEL_OK;
+}
+
+static int pel_gpu_launch(const pel_gpu* gpu, const pel_node* node, void* stream) {
+  return pel_cuda_status(gpu->cuLaunchKernel(node->function, node->grid[0], 1, 1, node->block[0], 1, 1,
+                                             node->shared_bytes, stream, node->arguments, NULL));
 }
 
 #endif

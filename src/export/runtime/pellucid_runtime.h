@@ -6,7 +6,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "pellucid_cuda.h"
+#include "pellucid_graph.h"
 #include "pellucid_pool.h"
 
 enum { PEL_ALIGNMENT = 256, PEL_LOCAL_ALIGNMENT = 1024, PEL_GPU_ALIGNMENT = 16 };
@@ -14,6 +14,7 @@ enum { PEL_ALIGNMENT = 256, PEL_LOCAL_ALIGNMENT = 1024, PEL_GPU_ALIGNMENT = 16 }
 typedef struct {
   pel_pool pool;
   pel_gpu gpu;
+  pel_graph graph;
   const pel_variant* variant;
   size_t local_bytes;
   char* weight_memory;
@@ -112,6 +113,7 @@ static int pel_open_variant(pel_model* model, const pel_variant* variant, int th
   if (!variant->runs_here) {
     const int status = pel_gpu_open(&model->gpu, gpu, variant);
     if (status != PEL_OK) pel_gpu_close(&model->gpu);
+    if (status == PEL_OK) pel_graph_open(&model->graph, &model->gpu, variant);
     return status;
   }
   if (!variant->runs_here()) return PEL_NO_TARGET;
@@ -125,6 +127,7 @@ static int pel_open_variant(pel_model* model, const pel_variant* variant, int th
 static void pel_close(pel_model* model) {
   pel_release(model, model->weight_memory);
   free(model->weights);
+  pel_graph_close(&model->graph, &model->gpu);
   pel_gpu_close(&model->gpu);
   pel_pool_close(&model->pool);
 }
@@ -150,6 +153,7 @@ typedef struct {
   const pel_value* values;
   void* const* tensors;
   char* workspace;
+  int32_t* error_word;
   size_t offsets[PEL_MOST_REGIONS];
 } pel_call;
 
@@ -169,7 +173,7 @@ static size_t pel_lay_out(pel_call* call) {
 static void* pel_address(const pel_call* call, pel_buffer buffer) {
   if (buffer.kind == PEL_CALLERS) return call->tensors[buffer.index];
   if (buffer.kind == PEL_WEIGHT) return call->model->weights[buffer.index];
-  return call->workspace + (buffer.kind == PEL_REGION ? call->offsets[buffer.index] : call->model->local_bytes);
+  return buffer.kind == PEL_REGION ? (void*)(call->workspace + call->offsets[buffer.index]) : call->error_word;
 }
 
 static const pel_kernel* pel_arguments(const pel_call* call, const pel_launch* launch, void** buffers,
@@ -183,7 +187,7 @@ static const pel_kernel* pel_arguments(const pel_call* call, const pel_launch* l
 // A call that finds the pool busy with another runs on its own thread alone.
 static int pel_run_on_host(const pel_call* call, pel_pool* pool) {
   const pel_variant* variant = call->model->variant;
-  int32_t* error_word = pel_address(call, (pel_buffer){PEL_ERROR_WORD, 0});
+  int32_t* error_word = call->error_word;
   *error_word = 0;
   fenv_t callers;
   fegetenv(&callers);
@@ -211,18 +215,40 @@ static int pel_run_on_host(const pel_call* call, pel_pool* pool) {
   return PEL_OK;
 }
 
-static int pel_queue_on_gpu(const pel_call* call, void* stream, int32_t* error_word) {
+static int pel_gpu_arguments_of(const pel_call* call, int step, pel_gpu_arguments* own) {
+  const pel_gpu* gpu = &call->model->gpu;
+  const pel_launch* launch = &call->model->variant->launches[step];
+  const pel_kernel* kernel = pel_arguments(call, launch, own->buffers, own->scalars);
+  return pel_gpu_complete(gpu, kernel, gpu->kernels[launch->kernel].function, call->values, own);
+}
+
+static int pel_has_blocks(const pel_call* call, int step) {
+  const pel_variant* variant = call->model->variant;
+  return call->values[variant->kernels[variant->launches[step].kernel].blocks].i > 0;
+}
+
+// Whether the graph now holds this call. It cannot hold one that skips a launch.
+static int pel_fill_graph(const pel_call* call, pel_graph* graph) {
+  if (!pel_graph_repeats(graph, call->values, call->tensors, call->workspace)) return 0;
+  for (int i = 0; !graph->filled && i < call->model->variant->launch_count; i++) {
+    pel_gpu_arguments own;
+    if (!pel_has_blocks(call, i) || pel_gpu_arguments_of(call, i, &own) != PEL_OK ||
+        call->model->gpu.cuGraphExecKernelNodeSetParams(graph->executable, graph->nodes[i], &own.node) != 0) {
+      return 0;
+    }
+  }
+  return graph->filled = 1;
+}
+
+static int pel_queue_on_gpu(const pel_call* call, pel_graph* graph, void* stream) {
   const pel_variant* variant = call->model->variant;
   const pel_gpu* gpu = &call->model->gpu;
-  void* word = pel_address(call, (pel_buffer){PEL_ERROR_WORD, 0});
-  int status = variant->checks_indices ? pel_cuda_status(gpu->cuMemsetD8Async(word, 0, 4, stream)) : PEL_OK;
-  for (int i = 0; i < variant->launch_count && status == PEL_OK; i++) {
-    void* buffers[PEL_MOST_BUFFERS];
-    int64_t scalars[PEL_MOST_SCALARS];
-    const pel_kernel* kernel = pel_arguments(call, &variant->launches[i], buffers, scalars);
-    void* function = gpu->kernels[variant->launches[i].kernel].function;
-    if (call->values[kernel->blocks].i > 0)
-      status = pel_gpu_launch(gpu, kernel, function, call->values, buffers, scalars, stream);
+  const int whole = graph && pel_fill_graph(call, graph);
+  int status = whole ? pel_cuda_status(gpu->cuGraphLaunch(graph->executable, stream)) : PEL_OK;
+  for (int i = 0; !whole && i < variant->launch_count && status == PEL_OK; i++) {
+    pel_gpu_arguments own;
+    if (pel_has_blocks(call, i) && (status = pel_gpu_arguments_of(call, i, &own)) == PEL_OK)
+      status = pel_gpu_launch(gpu, &own.node, stream);
   }
   for (int i = 0; i < variant->copy_count && status == PEL_OK; i++) {
     const pel_copy* copy = &variant->copies[i];
@@ -231,30 +257,44 @@ static int pel_queue_on_gpu(const pel_call* call, void* stream, int32_t* error_w
       status = pel_cuda_status(
           gpu->cuMemcpyAsync(pel_address(call, copy->to), pel_address(call, copy->from), bytes, stream));
   }
-  if (status != PEL_OK || !variant->checks_indices) return status;
-  return pel_cuda_status(gpu->cuMemcpyAsync(error_word, word, sizeof *error_word, stream));
+  return status;
 }
 
-static int pel_run(pel_model* model, const pel_value* values, const pel_tensor* described, int count,
-                   void* const* tensors, void* workspace, size_t workspace_bytes, void* stream) {
-  pel_call call = {model, values, tensors, (char*)pel_round_up((uintptr_t)workspace, PEL_LOCAL_ALIGNMENT), {0}};
+// A call that finds the graph busy with another launches one by one, and has its error word in the workspace.
+static int pel_run_on_gpu(pel_call* call, pel_graph* graph, void* stream) {
+  const pel_gpu* gpu = &call->model->gpu;
+  int status = pel_gpu_enter(gpu);
+  if (status != PEL_OK) return status;
+  if (!graph->executable || atomic_exchange(&graph->taken, 1)) graph = NULL;
+  if (graph) *(call->error_word = graph->error_word) = 0;
+  const int copies_word = !graph && call->model->variant->checks_indices;
+  int32_t word = 0;
+  if (copies_word) status = pel_cuda_status(gpu->cuMemsetD8Async(call->error_word, 0, sizeof word, stream));
+  if (status == PEL_OK) status = pel_queue_on_gpu(call, graph, stream);
+  if (status == PEL_OK && copies_word)
+    status = pel_cuda_status(gpu->cuMemcpyAsync(&word, call->error_word, sizeof word, stream));
+  const int waited = pel_cuda_status(gpu->cuStreamSynchronize(stream));
+  if (graph) {
+    word = *graph->error_word;
+    graph->taken = 0;
+  }
+  if (status == PEL_OK) status = waited == PEL_OK && word != 0 ? PEL_BAD_INDEX : waited;
+  return pel_gpu_leave(gpu, status);
+}
+
+static int pel_run(pel_model* model, const pel_value* values, const pel_tensor* described, void* const* tensors,
+                   void* workspace, size_t workspace_bytes, void* stream) {
+  pel_call call = {model, values, tensors, (char*)pel_round_up((uintptr_t)workspace, PEL_LOCAL_ALIGNMENT), NULL, {0}};
   const size_t needed = pel_lay_out(&call);
   if (needed == 0) return PEL_BAD_SIZES;
   if (!workspace || workspace_bytes < needed) return PEL_SMALL_WORKSPACE;
-  for (int i = 0; i < count; i++) {
+  for (int i = 0; i < PEL_TENSORS; i++) {
     if (!tensors[i] && values[described[i].bytes].i != 0) return PEL_BAD_ARGUMENT;
     if (pel_on_gpu(model) && (uintptr_t)tensors[i] % PEL_GPU_ALIGNMENT != 0) return PEL_BAD_ARGUMENT;
   }
+  call.error_word = (int32_t*)(call.workspace + model->local_bytes);
   if (!pel_on_gpu(model)) return pel_run_on_host(&call, &model->pool);
-
-  int status = pel_gpu_enter(&model->gpu);
-  if (status != PEL_OK) return status;
-  if (!stream) stream = PEL_THREADS_STREAM;
-  int32_t error_word = 0;
-  status = pel_queue_on_gpu(&call, stream, &error_word);
-  const int waited = pel_cuda_status(model->gpu.cuStreamSynchronize(stream));
-  if (status == PEL_OK) status = waited == PEL_OK && error_word != 0 ? PEL_BAD_INDEX : waited;
-  return pel_gpu_leave(&model->gpu, status);
+  return pel_run_on_gpu(&call, &model->graph, stream ? stream : PEL_THREADS_STREAM);
 }
 
 #endif

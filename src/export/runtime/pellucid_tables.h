@@ -66,6 +66,7 @@ typedef struct {
   int blocks;             // A place, as is each scalar.
   int threads;
   int local_bytes;
+  int waits;  // By itself for the launch before it, so that it may start early.
   int buffer_count;
   int scalar_count;
   int view_count;
