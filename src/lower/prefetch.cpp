@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "pellucid/ir/build.h"
 
 namespace pellucid::lower {
@@ -48,6 +49,11 @@ Node stagger(const Node& loop, const Node& produce, const Target& target) {
   const auto await = [&](std::int64_t running) {
     return target.async_copies ? block_of({statement(Op::AsyncWait, {}, running), block_barrier()}) : block_barrier();
   };
+  const bool in_place = std::ranges::any_of(find_all(produce, Op::Store), [](const Node& access) {
+    return access[0].is(Op::Element) && access[0][0].size() == 0 && access[0][0].as<TileInfo>().space == Space::Shared;
+  });
+  if (in_place && (target.async_copies || ahead > 1))
+    fail<InternalError>("a tile outside its ring can only be fetched one step ahead, through registers");
   Nodes whole;
   for (int first = 0; first < ahead; ++first)
     whole.insert(whole.end(), {produce_for(produce, step, index(first)), statement(Op::Release, {ring})});
@@ -57,6 +63,7 @@ Node stagger(const Node& loop, const Node& produce, const Target& target) {
       // The barrier also says that the stage of the step before is free.
       body.insert(body.end(), {await(ahead - 1), produce_for(produce, step, step + ahead)});
     } else if (inner != produce) {
+      if (in_place && inner == statement(Op::Release, {ring})) body.push_back(block_barrier());
       body.push_back(at_stage(inner, ring, step % (ahead + 1)));
     }
   }

@@ -8,7 +8,8 @@ namespace pellucid::lower {
 ///
 /// A loop that fills a ring of several stages fetches that many steps less one ahead, and has one barrier a step. In
 /// the result such a ring's Tile has its stage as a second source, a Produce starts a fetch, and the Release after it
-/// ends that fetch. Any other ring becomes barriers.
+/// ends that fetch. A tile that the Produce fills but that is not the ring's has one copy, and costs a second barrier a
+/// step. Any other ring becomes barriers.
 Node run_ahead(const Node& grid, const Target& target);
 
 /// The stores of a Produce, each split into a part that only starts its loads and a part that waits for them.

@@ -51,7 +51,7 @@ class Chooser {
     Plans plans;
     for (const Split& split : kSplits) {
       for (int depth = 4 * row_.k; depth >= row_.k; depth /= 2) {
-        for (const int stages : {3, 4, 2, 1}) {
+        for (const auto& [stages, ahead] : {std::pair(3, 0), {4, 0}, {2, 0}, {1, 1}, {1, 0}}) {
           const Plan plan{.form = Form::Resident,
                           .instruction = row_.name,
                           .rows = split.rows,
@@ -62,6 +62,7 @@ class Chooser {
                           .row_slots = split.rows / split.row_subgroups / row_.m,
                           .column_slots = split.columns / split.column_subgroups / row_.n,
                           .stages = stages,
+                          .ahead = ahead,
                           .band = 8};
           if (fits(plan)) plans.push_back(plan);
         }
@@ -80,15 +81,19 @@ class Chooser {
     const int sums = plan.rows * plan.columns / threads;
     // Without background copies the next step waits in registers, an element in each unless it comes in vectors.
     const auto waiting = [&](const StagedOperand& operand, int extent) {
-      if (plan.stages == 1 || (target_.async_copies && operand.is_plain())) return 0;
+      if (plan.stages + plan.ahead == 1 || (target_.async_copies && operand.is_plain())) return 0;
       return extent * plan.depth / threads * (operand.is_plain() ? size_of(row_.operand) : 8) / 4;
     };
-    const int unpacking = row_.opaque ? subgroups * row_.m * row_.n * size_of(row_.accumulator) : 0;
-    const int staged = plan.stages * (a_.bytes(plan.rows, plan.depth) + b_.bytes(plan.columns, plan.depth));
     return whole && threads <= target_.max_threads && plan.row_slots * plan.column_slots <= kMostFragments &&
-           (copied_ || plan.stages <= 2) && 2 * sums <= target_.registers + 1 &&
+           (copied_ || plan.stages <= 2) && (plan.ahead == 0 || !target_.async_copies) &&
+           2 * sums <= target_.registers + 1 &&
            sums + waiting(a_, plan.rows) + waiting(b_, plan.columns) <= target_.registers * 2 / 3 &&
-           staged + unpacking <= target_.local_bytes;
+           shared_bytes(plan) <= target_.local_bytes;
+  }
+
+  [[nodiscard]] int shared_bytes(const Plan& plan) const {
+    const int unpacking = row_.opaque ? plan.threads() / row_.threads * row_.m * row_.n * size_of(row_.accumulator) : 0;
+    return unpacking + plan.stages * (a_.bytes(plan.rows, plan.depth) + b_.bytes(plan.columns, plan.depth));
   }
 
   /// The time of the busiest processor, in products of two elements.
@@ -101,13 +106,25 @@ class Chooser {
     const int column_subgroups = plan.column_threads / row_.threads;
     const double loads = kCopy * (plan.rows + plan.columns) +
                          kFragment * (plan.rows * column_subgroups + plan.columns * plan.row_threads);
-    const double stalls = plan.stages == 1 ? 1.5 : (plan.stages == 2 && copied_ ? 1.15 : 1);
-    const double step = (plan.depth * (area + loads) + kBarrier) * stalls;
     const std::int64_t tiles = typical(product(extents_of(product_.batch))) *
                                divide_up(typical(product_.m[0]), plan.rows) *
                                divide_up(typical(product_.n[0]), plan.columns);
     const auto steps = static_cast<double>(divide_up(typical(product_.k[0]), plan.depth));
-    return (step * steps + kResult * area) * static_cast<double>(divide_up(tiles, target_.processors));
+    const std::int64_t blocks = divide_up(tiles, target_.processors);
+    double step = plan.depth * (area + loads) + kBarrier;
+    if (target_.async_copies) {
+      step *= plan.stages == 1 ? 1.5 : (plan.stages == 2 && copied_ ? 1.15 : 1);
+    } else {
+      // Only other blocks on the same processor hide the wait for a step's loads.
+      constexpr double kWait = 8e5;
+      constexpr int kOtherRegisters = 96;
+      const int resident =
+          resident_blocks(plan.rows * plan.columns + kOtherRegisters * plan.threads(), shared_bytes(plan), target_);
+      const double alone = step + (plan.stages + plan.ahead == 1 ? 2 : 1) * kWait;
+      step = std::max(step, alone / static_cast<double>(std::clamp<std::int64_t>(blocks, 1, resident))) +
+             plan.ahead * kBarrier;
+    }
+    return (step * steps + kResult * area) * static_cast<double>(blocks);
   }
 
   const Contraction& product_;
@@ -125,9 +142,9 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
 
   const StagedOperand a(product.a, product.m, product.k, target);
   const StagedOperand b(product.b, product.n, product.k, target);
-  const Node ring = builder.ring(plan.stages);
-  const Node a_tile = a.make_tile(builder, plan.rows, plan.depth, ring);
-  const Node b_tile = b.make_tile(builder, plan.columns, plan.depth, ring);
+  const Node ring = builder.ring(plan.stages + plan.ahead);
+  const Node a_tile = a.make_tile(builder, plan.rows, plan.depth, plan.ahead == 0 ? ring : Node());
+  const Node b_tile = b.make_tile(builder, plan.columns, plan.depth, plan.ahead == 0 ? ring : Node());
   const Layout layout =
       subgroups_layout(row, plan.rows, plan.columns, plan.row_threads, plan.column_threads / row.threads);
   const Node sums = builder.registers(row.accumulator, layout);

@@ -25,8 +25,8 @@ struct Spread {
   int column_slots;
 };
 
-constexpr auto kSpreads = std::to_array<Spread>({{8, 16, 4, 2},
-                                                 {16, 8, 2, 4},
+constexpr auto kSpreads = std::to_array<Spread>({{16, 8, 2, 4},
+                                                 {8, 16, 4, 2},
                                                  {16, 16, 2, 4},
                                                  {16, 16, 4, 2},
                                                  {16, 16, 2, 2},
@@ -54,7 +54,7 @@ class Side {
 
   /// The words in which a thread holds its share of the next step.
   [[nodiscard]] int waiting(const Plan& plan, int extent) const {
-    if (plan.stages == 1 || is_copied_under(plan)) return 0;
+    if (plan.stages + plan.ahead == 1 || is_copied_under(plan)) return 0;
     const auto loads = static_cast<int>(accesses_of(value_).size());
     return loads * extent * plan.depth / plan.threads() * size_of(value_.dtype()) / 4;
   }
@@ -123,7 +123,7 @@ class Chooser {
     Plans plans;
     for (const Spread& spread : kSpreads) {
       for (const int depth : {8, 16, 32}) {
-        for (const int stages : {2, 3, 1}) {
+        for (const auto& [stages, ahead] : {std::pair(2, 0), {3, 0}, {1, 1}, {1, 0}}) {
           Plan plan{.form = Form::Resident,
                     .instruction = row_.name,
                     .rows = spread.row_threads * spread.row_slots * row_.n,
@@ -135,6 +135,7 @@ class Chooser {
                     .row_slots = spread.row_slots,
                     .column_slots = spread.column_slots,
                     .stages = stages,
+                    .ahead = ahead,
                     .band = 8};
           for (plan.unroll = 2; plan.unroll <= depth; plan.unroll *= 2) {
             if (fits(plan)) plans.push_back(plan);
@@ -157,38 +158,42 @@ class Chooser {
 
   [[nodiscard]] bool fits(const Plan& plan) const {
     constexpr int kMostProducts = 2048;  // Of a round of the loop, which should stay in the cache of code.
-    const int pitches = Side::pitch(plan, plan.rows) + Side::pitch(plan, plan.columns);
     return plan.threads() <= target_.max_threads && std::min(plan.rows, plan.columns) * plan.depth >= plan.threads() &&
            plan.rows * plan.columns / plan.threads() * plan.unroll <= kMostProducts &&
            (plan.stages <= 2 || (a_.is_copied() && b_.is_copied())) && registers(plan) <= target_.registers &&
-           plan.stages * plan.depth * pitches * size_of(row_.operand) <= target_.local_bytes;
+           (plan.ahead == 0 || !target_.async_copies) && shared_bytes(plan) <= target_.local_bytes;
+  }
+
+  [[nodiscard]] int shared_bytes(const Plan& plan) const {
+    const int pitches = Side::pitch(plan, plan.rows) + Side::pitch(plan, plan.columns);
+    return plan.stages * plan.depth * pitches * size_of(row_.operand);
   }
 
   /// The time of the busiest processor, which issues one instruction a cycle for each of 128 threads.
   [[nodiscard]] double cycles(const Plan& plan) const {
     constexpr double kLanes = 128;
-    constexpr double kRegisterFile = 65536;
     constexpr double kSharedLoad = 6;  // Of a vector.
     constexpr double kStaging = 4;     // Of an element.
     constexpr double kBarrier = 40;
     constexpr double kRound = 5;
     constexpr double kCode = 0.02;  // Of each product in a round.
     constexpr double kLatency = 600;
+    constexpr double kAlone = 1.3;
+    constexpr double kWaiting = 1.15;
     constexpr double kResult = 6;
     const double threads = plan.threads();
     const double sums = plan.rows * plan.columns / threads;
     const double issued = plan.depth * (sums + kSharedLoad * (plan.row_slots + plan.column_slots) +
                                         kStaging * (plan.rows + plan.columns) / threads) +
-                          kBarrier + kRound * plan.depth / plan.unroll + kCode * sums * plan.unroll;
-    const double alone = plan.stages == 1 ? issued + kLatency : std::max(issued + kBarrier, kLatency);
+                          kBarrier * (1 + plan.ahead) + kRound * plan.depth / plan.unroll + kCode * sums * plan.unroll;
+    const bool waits = plan.stages + plan.ahead == 1;
+    // A block that has its processor to itself leaves it idle at each barrier and each late load.
+    const double alone = std::max(issued * std::max(threads / kLanes, 1.0) * kAlone + (waits ? kLatency : 0), kLatency);
     const auto blocks = static_cast<double>(divide_up(size_.tiles(plan), target_.processors));
-    const double resident = std::max(std::floor(kRegisterFile / (threads * registers(plan))), 1.0);
+    const int resident = resident_blocks(plan.threads() * registers(plan), shared_bytes(plan), target_);
     const double shared = blocks * threads / kLanes;
-    const double step =
-        std::max(shared * issued, std::ceil(blocks / resident) * alone) + (plan.stages == 1 ? issued : 0);
-    // A block that is alone on its processor leaves it idle at each barrier.
-    return (step + (resident == 1 ? 2 * kBarrier : 0)) * static_cast<double>(divide_up(size_.k, plan.depth)) +
-           shared * sums * kResult;
+    const double step = std::max(shared * issued * (waits ? kWaiting : 1), std::ceil(blocks / resident) * alone);
+    return step * static_cast<double>(divide_up(size_.k, plan.depth)) + shared * sums * kResult;
   }
 
   ProductSize size_;
@@ -250,9 +255,9 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
 
   const Side a(product.a, product.m, product.k, target);
   const Side b(product.b, product.n, product.k, target);
-  const Node ring = builder.ring(plan.stages);
-  const Node a_tile = a.make_tile(builder, plan, plan.rows, ring);
-  const Node b_tile = b.make_tile(builder, plan, plan.columns, ring);
+  const Node ring = builder.ring(plan.stages + plan.ahead);
+  const Node a_tile = a.make_tile(builder, plan, plan.rows, plan.ahead == 0 ? ring : Node());
+  const Node b_tile = b.make_tile(builder, plan, plan.columns, plan.ahead == 0 ? ring : Node());
   const Node sums = builder.registers(row.accumulator, sums_layout(plan));
 
   // Each k is multiplied while the next one is read, also across the barrier between two steps.

@@ -56,6 +56,12 @@ Place corner(const Node& range, const Node& start, int size) {
   return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
 }
 
+// NVIDIA's Vulkan driver gives a processor no more shared memory than one block may have, whatever the hardware has.
+int resident_blocks(int registers, int shared_bytes, const Target& target) {
+  constexpr int kRegisterFile = 65536;
+  return std::max(std::min(kRegisterFile / registers, static_cast<int>(target.local_bytes / shared_bytes)), 1);
+}
+
 StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target)
     : value_(value),
       outer_(outer),

@@ -12,6 +12,9 @@ DType storage_type(const Node& operand);
 /// Where a tile of `size` starts along a range, gated unless such tiles cover the range exactly.
 Place corner(const Node& range, const Node& start, int size);
 
+/// How many blocks that each take that many registers and bytes of shared memory run on one processor together.
+int resident_blocks(int registers, int shared_bytes, const Target& target);
+
 /// An operand as a matrix of [outer, k].
 class StagedOperand {
  public:

@@ -260,6 +260,10 @@ def test_functions_are_within_three_units_in_the_last_place(target, name):
     x = np.concatenate(
         [every_binade, np.linspace(-105, 90, 200001, dtype=np.float32), np.float32([np.inf, -np.inf, -0.0])]
     )
+    if not pel.device(target).feature_verdict("subnormals").permits:
+        # Vulkan lets such a driver take a subnormal for zero, as an operand and as a result.
+        pair = np.abs([x, getattr(torch, name)(torch.from_numpy(x).double()).numpy()])
+        x = x[~((pair > 0) & (pair < np.finfo(np.float32).smallest_normal)).any(axis=0)]
     exact = getattr(torch, name)(torch.from_numpy(x).double())
     rounded = exact.float().numpy()
     got = getattr(pel, name)(pel.asarray(x, device=target)).numpy()

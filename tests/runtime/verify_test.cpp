@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <regex>
 
 #include "interp/graphs.h"
 #include "interp/support.h"
@@ -125,6 +126,28 @@ TEST(Verify, AcceptsThePlansThatEachFamilyOffers) {
         device(name));
     expect_other_plans_right(attention(x, input(1, {1, 72, 64}, DType::BFloat16), x, true), device(name));
   }
+}
+
+TEST(Verify, AcceptsEachWayOfStagingAProduct) {
+  const auto check_plans = [](const char* name, DType dtype, const std::vector<std::string>& wanted) {
+    // The sides end inside a tile, and one operand lies along k.
+    const Node outputs = ir::tuple({matmul(input(0, {100, 44}, dtype), input(1, {44, 124}, dtype))});
+    Device& on = device(name);
+    const CompiledKernel usual = compile(outputs, on.target()).kernels.at(0);
+    const std::vector<std::string> plans = plans_of(usual, on.target());
+    for (const std::string& pattern : wanted) {
+      SCOPED_TRACE(pattern);
+      const auto plan = std::ranges::find_if(
+          plans, [regex = std::regex(pattern)](const std::string& each) { return std::regex_search(each, regex); });
+      ASSERT_NE(plan, plans.end());
+      Compiled other = compile(outputs, on.target(), {.plans = {{usual.key, *plan}}});
+      expect_all_right(report_of(make_replay(std::move(other), outputs, on), outputs, {1e5}));
+    }
+  };
+  check_plans("interp:sm_80", DType::Float32,
+              {"128x128x16.*2x4 stages=2", "128x128x8.*4x2 stages=3", "16x64x32.*1x1 band"});
+  check_plans("interp:vulkan", DType::Float32, {"128x128x16.*ahead=1"});
+  check_plans("interp:vulkan", DType::Float16, {"128x128x32.*ahead=1"});
 }
 
 TEST(Verify, DemandsEqualValuesOfAKernelThatOnlyMovesThem) {
