@@ -1,4 +1,7 @@
-"""Decoding SmolLM2-135M with 16-bit weights on a CPU, beside llama.cpp, whose `llama-bench` must be on the PATH."""
+"""Decoding SmolLM2-135M with 16-bit weights on a CPU, beside llama.cpp, whose `llama-bench` must be on the PATH.
+
+conda-forge's build 9222 for x86-64 has no AVX instruction, so one that is built for the processor is a far stronger peer.
+"""
 
 import json
 import shutil
@@ -17,7 +20,7 @@ import torch
 import transformers
 from timing import OURS, Result
 
-TOKENS = 64
+TOKENS = 16
 ALIGNMENT = 32
 # Each type's name, and its number in a GGUF file.
 TYPES = {torch.bfloat16: ("bfloat16", 30), torch.float16: ("float16", 1)}

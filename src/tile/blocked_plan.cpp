@@ -214,9 +214,10 @@ int short_height(const Contraction& product, const Plan& plan) {
   const Node& rows = product.m[0];
   const auto fewest =
       static_cast<int>(std::max<std::int64_t>(divide_up(kFewestSums, plan.column_slots), plan.row_slots * 2 / 3));
-  if (!rows.is(Op::Const)) return fewest < plan.row_slots && rows.min() < kStrip ? fewest : 0;
-  const auto rest = static_cast<int>(rows.number() % plan.row_slots);
-  return rows.number() < 4 * std::int64_t{kStrip} && fewest < plan.row_slots && rest <= fewest ? rest : 0;
+  if (!rows.is(Op::Const) && rows.min() < kStrip) return fewest < plan.row_slots ? fewest : 0;
+  // The last rows matter most where there are fewest, as in a batch of one.
+  const auto rest = static_cast<int>(rows.min() % plan.row_slots);
+  return rows.min() < 5 * std::int64_t{kStrip} && fewest < plan.row_slots && rest <= fewest ? rest : 0;
 }
 
 Plan plan_blocked(const Contraction& product, const MatrixRow& row, const Target& target, const Planner& planner) {

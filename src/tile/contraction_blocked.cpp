@@ -55,6 +55,7 @@ class Emitter {
           const auto kept = [&](const Node& r, const Node& c) {
             return one_step ? read(sums, r, c) : read(sums, i + r, j + c);
           };
+          builder_.when(le(steps_ - 1, step), [&] { prefetch_epilogue(i, j); });
           const Node is_short = low == 0 ? boolean(false) : le(rows_.length - i, low);
           builder_.when(logical_not(is_short), [&] { multiply(plan_.row_slots, i, j, a, kept); });
           builder_.when(is_short, [&] { multiply(low, i, j, a, kept); });
@@ -131,6 +132,20 @@ class Emitter {
     const Node& address = (next.is(Op::Cast) ? next[0] : next)[0];
     const Node share = ceil_div(index(width_), maximum(ceil_div(rows_.length, plan_.row_slots), 1));
     builder_.emit(Op::Prefetch, {address[0], address[1] + (i / plan_.row_slots * plan_.depth + k) * share});
+  }
+
+  /// What the epilogue reads for each result, such as a residual, arrives while the tile is summed.
+  void prefetch_epilogue(const Node& i, const Node& j) {
+    constexpr int kLine = 64;
+    for (const Node& access : find_all(product_.group, Op::Load)) {
+      if (!depends_on(access[0], product_.m) || !is_contiguous(access, product_.n) || reads_memory(access[0])) continue;
+      builder_.loop(minimum(rows_.length - i, plan_.row_slots), [&](const Node& r) {
+        const Node offset = place(access[0][1], batch_ + Places{{product_.m, rows_.start + i + r, Edge::Inside},
+                                                                {product_.n, columns_.start + j, Edge::Inside}});
+        for (int c = 0; c < width_; c += kLine / size_of(access.dtype()))
+          builder_.emit(Op::Prefetch, {access[0][0], offset + c});
+      });
+    }
   }
 
   /// Calls `body` for the first row of each register tile of the block, with a way to read `a` from there.
