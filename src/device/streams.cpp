@@ -1,9 +1,25 @@
 #include "pellucid/device/streams.h"
 
+#include <cstring>
+
 #include "pellucid/device/backend.h"
 #include "pellucid/device/device.h"
 
 namespace pellucid {
+
+bool reads_in_background(Device& device) { return dynamic_cast<SharesStreams*>(&device.backend()) != nullptr; }
+
+std::function<void(void*)> start_reading(const BufferPtr& buffer) {
+  Device& device = buffer->device();
+  const BufferPtr copy = device.create_buffer(buffer->size(), buffer->dtype(), {.host = true});
+  copy->copy_from(*buffer);
+  std::function<void()> wait = [&device] { device.synchronize(); };
+  if (auto* shared = dynamic_cast<SharesStreams*>(&device.backend())) wait = shared->mark();
+  return [copy, wait](void* to) {
+    wait();
+    std::memcpy(to, copy->host_pointer(), copy->bytes());
+  };
+}
 
 void hand_over(Device& device, void* stream) {
   if (auto* shared = dynamic_cast<SharesStreams*>(&device.backend())) {

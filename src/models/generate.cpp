@@ -3,7 +3,9 @@
 #include "base/fail.h"
 #include "models/runner.h"
 #include "pellucid/models/model.h"
+#include "pellucid/device/streams.h"
 #include "pellucid/tensor/creation.h"
+#include "pellucid/tensor/graph.h"
 
 namespace pellucid::models {
 namespace {
@@ -71,13 +73,29 @@ Tensor TokenStream::read_prompt() {
   return token;
 }
 
+/// Whether the limits leave room for that token, counting from 0.
+bool TokenStream::allows(std::int64_t number) const {
+  return number < options_.max_tokens && prompt_tokens() + number <= runner_->config().context_length;
+}
+
+/// Saying where the token goes makes it safe to try again after an error.
+Tensor TokenStream::follow(const Tensor& token, std::int64_t number) {
+  return runner_->run(token, &sampler_, {.cache = &*cache_, .start = prompt_tokens() + number - 1});
+}
+
 std::optional<std::int64_t> TokenStream::next() {
   if (stop_reason()) return std::nullopt;
-  // Saying where the token goes makes it safe to try again after an error.
-  Tensor token = generated_ == 0
-                     ? read_prompt()
-                     : runner_->run(last_, &sampler_, {.cache = &*cache_, .start = prompt_tokens() + generated_ - 1});
-  const auto id = token.item<std::int64_t>();
+  Tensor token = std::exchange(ahead_, {});
+  if (!token.defined()) token = generated_ == 0 ? read_prompt() : follow(last_, generated_);
+  std::int64_t id = 0;
+  if (allows(generated_ + 1) && reads_in_background(pellucid::device(runner_->device()))) {
+    const auto read = start_reading(share_buffer(token));
+    Tensor ahead = follow(token, generated_ + 1);
+    read(&id);
+    ahead_ = std::move(ahead);
+  } else {
+    id = token.item<std::int64_t>();
+  }
   last_ = std::move(token);
   ++generated_;
   const std::vector<std::int64_t>& ends = runner_->config().end_tokens;

@@ -189,6 +189,19 @@ Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bo
   return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));
 }
 
+Node attention_in_shares(const Nodes& operands) {
+  const auto& [q, k, v, keep, bias, scale] = std::array{operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]};
+  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
+  const Node outputs = attention_call(q, k, v, keep, bias, scale);
+  // Spread first, so that all three reductions have one shape, and fit one kernel.
+  const Node peaks = spread(streamed_call(Streamed::Peak, softmax.peak, operands), outputs);
+  const Node totals = spread(streamed_call(Streamed::Total, softmax.total, operands), outputs);
+  const Node peak = reduce(Op::Max, peaks, {0});
+  const Node weights = totals * ir::apply(Op::Exp, {peaks - spread(unless_empty(peak, peak, 0), peaks)});
+  const Node result = reduce(Op::Add, weights * outputs, {0}) * share_of(peak, reduce(Op::Add, weights, {0}));
+  return reshape(result, {result.shape().begin() + 1, result.shape().end()});
+}
+
 Nodes attention_gradients(const Node& call, const Node& seed) {
   Nodes operands(call.sources().begin() + 1, call.sources().end());
   const auto& [q, k, v, keep, bias, scale] = std::array{call[1], call[2], call[3], call[4], call[5], call[6]};

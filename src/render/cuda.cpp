@@ -5,6 +5,7 @@
 #include "pellucid/ir/build.h"
 #include "render/cuda_fragments.h"
 #include "render/render.h"
+#include "target/overlap.h"
 
 namespace pellucid::render {
 namespace {
@@ -21,24 +22,47 @@ int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
 
 std::string_view ptx_type(DType dtype) { return dtype == DType::Float16 ? "f16" : "bf16"; }
 
+bool touches_global_memory(const Node& node) {
+  const auto is_global = [](const Node& source) {
+    return source.is(Op::View) || (source.is(Op::Index) && source[0].is(Op::Param));
+  };
+  return std::ranges::any_of(node.sources(), is_global);
+}
+
+/// The position of the outermost statement around the first access to global memory, or of the end.
+std::size_t first_access(const Nodes& instructions) {
+  std::size_t start = 0;
+  int depth = 0;
+  for (std::size_t at = 0; at < instructions.size(); ++at) {
+    const Node& node = instructions[at];
+    if (depth == 0) start = at;
+    if (touches_global_memory(node)) return start;
+    depth += node.is(Op::Range) || node.is(Op::If) ? 1 : node.is(Op::End) || node.is(Op::EndIf) ? -1 : 0;
+  }
+  return instructions.size();
+}
+
 /// CUDA C with inline PTX. Arithmetic is scalar, and a vector is the raw words that one load or store moves.
 class CudaPrinter final : public CudaFragmentPrinter {
  public:
-  using CudaFragmentPrinter::CudaFragmentPrinter;
+  CudaPrinter(const Program& program, bool overlaps) : CudaFragmentPrinter(program), overlaps_(overlaps) {}
 
   std::string source() {
     require("basics", std::string(kBasics));
     Strings parameters;
     for (const Node& buffer : program().buffers) {
-      parameters.push_back(fmt::format("{}{}* __restrict__ p{}", is_written(buffer) ? "" : "const ",
-                                       type_name(buffer.type()), buffer.number()));
+      // A compiler may move the load of what it takes for constant above the wait for the launch that writes it.
+      parameters.push_back(fmt::format("{}{}*{} p{}", is_written(buffer) ? "" : "const ",
+                                       type_name(buffer.type()), overlaps_ ? "" : " __restrict__", buffer.number()));
     }
     for (std::size_t i = 0; i < program().scalars.size(); ++i) {
       parameters.push_back(fmt::format("{} s{}", is_float(program().scalars[i].dtype()) ? "f64" : "i64", i));
     }
     for (std::size_t i = 0; i < program().views.size(); ++i)
       parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
-    const std::string instructions = body();
+    if (overlaps_) effect("griddepcontrol.launch_dependents;");
+    std::string instructions = body();
+    if (overlaps_ && waits_at_ == position_) instructions += fmt::format("  asm volatile(\"{}\");\n", kWaitForEarlierLaunches);
 
     const std::string cluster =
         program().cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", program().cluster) : "";
@@ -69,7 +93,9 @@ class CudaPrinter final : public CudaFragmentPrinter {
   }
 
   bool print_special(const Node& node) override {
+    if (position_++ == waits_at_ && overlaps_) effect(std::string(kWaitForEarlierLaunches));
     switch (node.op()) {
+      case Op::Prefetch: print_prefetch(node); return true;
       case Op::Launch:
         define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
         return true;
@@ -79,6 +105,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return false;
       case Op::View:
         alias(node, fmt::format("&view{}", std::ranges::find(program().views, node) - program().views.begin()));
+        line(R"(if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" :: "l"({}));)", name(node));
         return true;
       case Op::Vector: define(node, packed(node)); return true;
       case Op::Extract: define(node, extracted(node)); return true;
@@ -93,6 +120,12 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return is_arithmetic(node.op()) ? print_native(node)
                                         : print_synchronization(node) || print_copy(node) || print_matrix(node);
     }
+  }
+
+  void print_prefetch(const Node& node) {
+    if (!overlaps_ || node.size() < 3) return;
+    line(R"(if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"({} + {}), {});)",
+         name(node[0]), name(node[1]), input(fmt::format("{} * {}", name(node[2]), size_of(node[0].dtype()))));
   }
 
   void print_atomic(const Node& node) {
@@ -367,6 +400,9 @@ class CudaPrinter final : public CudaFragmentPrinter {
     return true;
   }
 
+  bool overlaps_;
+  std::size_t waits_at_ = first_access(program().instructions);
+  std::size_t position_ = 0;
   bool has_roles_ = std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::BulkLoad); });
   /// For a variable that holds a rounded 16-bit float, the float32 before rounding: one instruction rounds a pair.
   std::unordered_map<std::string, std::string> unrounded_;
@@ -374,6 +410,6 @@ class CudaPrinter final : public CudaFragmentPrinter {
 
 }  // namespace
 
-std::string render_cuda(const Program& program) { return CudaPrinter(program).source(); }
+std::string render_cuda(const Program& program, const Target& target) { return CudaPrinter(program, overlaps_launches(target)).source(); }
 
 }  // namespace pellucid::render

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/knob.h"
 #include "ir/custom.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
@@ -47,7 +48,7 @@ Nodes cover(const Nodes& shape, int first_id, Nodes& ranges, std::size_t always 
 std::optional<Nodes> columns_for(const Node& reduce, const Use& use) {
   const Cluster& cluster = *use.cluster;
   if (use.irregular || cluster.anchor == Anchor::Tiled || cluster.anchor == Anchor::Ordered) return std::nullopt;
-  const RangeSet used = tuple(use.coordinates).ranges();
+  const RangeSet used = tuple(use.coordinates).ranges() | use.gate.ranges();
   Nodes rows;
   Nodes unused;
   for (const Node& range : cluster.ranges) ((used & bit_of(range)) != 0 ? rows : unused).push_back(range);
@@ -57,6 +58,31 @@ std::optional<Nodes> columns_for(const Node& reduce, const Use& use) {
   return columns.empty() || extents_of(columns) == reduced_extents(reduce) ? std::optional(columns) : std::nullopt;
 }
 
+/// A kernel with no more elements takes about as long as its launch.
+constexpr std::int64_t kFewElements = 1 << 13;
+
+bool is_small(const Cluster& cluster) { return product(extents_of(cluster.ranges)).max() <= kFewElements; }
+
+/// Whether a kernel that reduces rows needs the same elements for each of them, as it does the vector of a product.
+bool is_for_every_row(const Cluster& cluster, const Nodes& coordinates) {
+  const RangeSet columns = bits_of(cluster.columns);
+  return cluster.anchor == Anchor::Rows && (tuple(coordinates).ranges() & ~columns) == 0 &&
+         (bits_of(cluster.ranges) & columns) == 0 && !cluster.ranges.empty();
+}
+
+bool is_inside(const Nodes& coordinates, const Nodes& shape) {
+  return std::ranges::equal(coordinates, shape, [](const Node& at, const Node& extent) { return at.min() >= 0 && at.max() < extent.min(); });
+}
+
+/// Whether a kernel needs each element also at the other end of an axis of two, as a rotation does.
+bool are_mirrored(const Use& a, const Use& b) {
+  if (a.cluster != b.cluster || a.gate != b.gate || a.repeats || b.repeats || a.irregular || b.irregular) return false;
+  return std::ranges::any_of(find_all(tuple(a.coordinates), Op::Range), [&](const Node& range) {
+    return is_constant(range[0], 2) &&
+           simplify(substitute(tuple(a.coordinates), {{range, 1 - range}})) == tuple(b.coordinates);
+  });
+}
+
 class Fuser {
  public:
   Fuser(const Prepared& graph, const std::vector<int>& donated)
@@ -64,7 +90,8 @@ class Fuser {
         outputs_(graph.outputs.sources().begin(), graph.outputs.sources().end()),
         stored_(graph.stored),
         inlined_(graph.inlined),
-        max_buffers_(graph.max_buffers) {
+        max_buffers_(graph.max_buffers),
+        launches_cost_(graph.launches_cost) {
     const Nodes live = live_tensors(graph.outputs);
     stored_.insert(outputs_.begin(), outputs_.end());
     for (const Node& node : live) {
@@ -137,6 +164,17 @@ class Fuser {
     return use.spine != nullptr ? "" : "it is not used element by element";
   }
 
+  /// Whether a tensor is part of the norm of a vector, which the kernels that multiply by that can each compute.
+  [[nodiscard]] bool joins_each_row(const Node& node, const std::vector<Use*>& uses) const {
+    const Upstream& facts = upstream_.at(node);
+    if (!launches_cost_ || facts.tiled || facts.norm_cost > kMostNormCost || !knob("K_NORM", 1)) return false;
+    if (facts.norm_cost == 0 ? !facts.light : facts.closes && upstream_.at(facts.anchor).norm_cost == 0) return false;
+    return std::ranges::all_of(uses, [&](const Use* use) {
+      return !use->irregular && is_for_every_row(*use->cluster, use->coordinates) &&
+             (!node.is(Op::Reduce) || reduced_extents(node) == extents_of(use->cluster->columns));
+    });
+  }
+
   [[nodiscard]] Refusal refuse(const Node& node, const std::vector<Use*>& uses) const {
     if (is_free(node) || inlined_.contains(node)) return "";
     if (is_write(node) || node.is(Op::Scan) || node.is(Op::Sort)) return "it is computed in order, in memory";
@@ -146,9 +184,11 @@ class Fuser {
     if (operands_of(node).size() > 1 && std::ranges::any_of(uses, crowded))
       return "the kernel that uses it would take more buffers than the target allows";
     const Upstream& facts = upstream_.at(node);
-    if (facts.cheap) return "";
+    if (facts.cheap || joins_each_row(node, uses)) return "";
     if (uses.size() > 1 && facts.light && std::ranges::none_of(uses, &Use::repeats)) return "";
-    if (uses.size() > 1) return "it is used in several places, and storing it costs less than computing it again";
+    const bool paired = launches_cost_ && knob("K_ROPE", 1) && uses.size() == 2 && is_small(*uses[0]->cluster) &&
+                        !(facts.anchor && upstream_.at(facts.anchor).tiled) && are_mirrored(*uses[0], *uses[1]);
+    if (uses.size() > 1 && !paired) return "it is used in several places, and storing it costs less than computing it again";
     const Use& use = *uses.front();
     if (facts.closes) return refuse_anchor(facts.anchor, use);
     // A value of a row, such as its scale, is computed once for the row if its reduction is.
@@ -212,7 +252,12 @@ class Fuser {
       how = {.repeats = true};
     }
     for (Node& coordinate : coordinates) coordinate = simplify_(coordinate);
-    const Node gate = how.gate ? simplify_(user.gate & how.gate) : user.gate;
+    Node gate = how.gate ? simplify_(user.gate & how.gate) : user.gate;
+    // What one row may read, the others may too, and then they share it.
+    if (!user.irregular && !how.irregular && (gate.ranges() & bits_of(user.cluster->columns)) == 0 &&
+        is_for_every_row(*user.cluster, coordinates) && is_inside(coordinates, tensor.shape())) {
+      gate = boolean(true);
+    }
     // A scalar that is written into the kernel is the same wherever it is used.
     if (tensor.is(Op::Const) || tensor.is(Op::Symbol)) {
       user.operands.push_back(&fusion_.uses.emplace_back(Use{tensor, user.cluster}));
@@ -276,7 +321,10 @@ class Fuser {
         Nodes coordinates = use.coordinates;
         coordinates[axis] = position - start;
         use.extra.push_back(gate);
-        need(use, part, coordinates, {.irregular = !is_constant(gate, 1), .gate = gate});
+        // In a small kernel, the sums that each row computes in vain cost less than launches for the parts.
+        const bool shared = launches_cost_ && knob("K_ROPE", 1) && parts.size() == 2 && is_small(*use.cluster) && use.cluster->anchor != Anchor::Tiled &&
+                            (gate.ranges() & bits_of(use.cluster->columns)) == 0;
+        need(use, part, coordinates, {.irregular = !is_constant(gate, 1) && !shared, .gate = gate});
       }
       start = end;
     }
@@ -317,7 +365,7 @@ class Fuser {
     if (upstream_.at(node).tiled) {
       at = take_over(use, 0);
     } else {
-      use.extra = columns_for(node, use).value_or(Nodes());
+      use.extra = is_for_every_row(cluster, at) ? cluster.columns : columns_for(node, use).value_or(Nodes());
       cluster.anchor = Anchor::Rows;
     }
     if (use.extra.empty())
@@ -348,6 +396,7 @@ class Fuser {
   NodeSet stored_;
   const NodeSet& inlined_;
   std::size_t max_buffers_;
+  bool launches_cost_;
   std::unordered_map<const Cluster*, NodeSet> loaded_;  ///< What each needs and, so far, does not compute.
   NodeMap<Upstream> upstream_;
   NodeMap<std::vector<Use*>> uses_;

@@ -48,6 +48,7 @@ class Preparer {
       note_axes(rewritten);
       return rewritten;
     });
+    result_.launches_cost = target_.max_threads > 1;
     result_.max_buffers = target_.max_buffers;
     return std::move(result_);
   }
@@ -248,6 +249,9 @@ class Preparer {
     if (const std::optional<Decision> refusal = tile::refuse_streaming(shape)) {
       result_.decisions.push_back(*refusal);
       return call[0];
+    }
+    if (ops::streamed_kind(call) == ops::Streamed::Output) {
+      if (const Node shared = split_keys(call, target_, result_); shared != call) return shared;
     }
     const bool by_engine = tile::streaming_row(shape, target_) != nullptr;
     if (!by_engine && !tile::subgroup_streaming_row(shape, target_)) return call;

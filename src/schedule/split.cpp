@@ -4,7 +4,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
+#include "base/knob.h"
+#include "ops/attention.h"
+#include "ops/movement.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
@@ -80,6 +84,41 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
                              .required = wanted,
                              .available = blocks});
   return reshape(reduce(op, partial, {axis}), node.shape());
+}
+
+Node split_keys(const Node& call, const Target& target, Prepared& notes) {
+  constexpr std::int64_t kManyKeys = 1024;
+  const int rank = call.rank();
+  const Node& keys = call[2].shape()[rank - 2];
+  const std::int64_t blocks = std::max<std::int64_t>(typical(product({call.shape().begin(), call.shape().end() - 1})), 1);
+  const auto parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(knob("K_KEYS", 2) * target.processors / blocks, 16))));
+  if (target.max_threads == 1 || !is_constant(call.shape()[rank - 2], 1) || keys.max() <= kManyKeys || parts < 4 || rank + 2 >= kMaxRank)
+    return call;
+
+  const Node share = simplify(ceil_div(keys, parts));
+  const auto divided = [&](const Node& x, int axis) {
+    if (x.rank() == 0) return x;
+    const Node padded = pad(x, axis, share * parts, constant(x.dtype(), 0));
+    if (padded != x) notes.inlined.insert(padded);
+    Ints order(rank + 1);
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin(), order.begin() + axis, order.begin() + axis + 1);
+    return permute(reshape(padded, spliced(x.shape(), axis, axis, {index(parts), share})), order);
+  };
+  const auto repeated = [&](const Node& x) {
+    return expand(reshape(x, spliced(x.shape(), 0, -1, {index(1)})), spliced(x.shape(), 0, -1, {index(parts)}));
+  };
+  const Nodes square = spliced(spliced(call.shape(), rank - 1, rank - 1, {share}), 0, -1, {index(parts)});
+  Node keep = lt(ops::iota(square, 0) * share + ops::iota(square, rank), keys);
+  if (!is_constant(call[4], 1)) keep = keep & divided(call[4], rank - 1);
+  notes.decisions.push_back({.site = "split",
+                             .op = "attention of one query",
+                             .chose = fmt::format("{} shares of the keys", parts),
+                             .instead_of = "one pass",
+                             .because = "it has too few heads to occupy the processors",
+                             .required = target.processors,
+                             .available = blocks});
+  return ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2), divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
 }
 
 Node split_product(const Node& node, const Nodes& factors, const std::array<AxisSet, 2>& varying, const Target& target,

@@ -54,6 +54,15 @@ struct Recipe {
   }
 };
 
+int norm_cost_of(const Node& node, const NodeMap<Upstream>& known) {
+  const bool single = is_constant(product(node.shape()), 1);
+  int cost = 0;
+  for (const Node& operand : operands_of(node)) cost = std::max(cost, known.at(operand).norm_cost);
+  if (node.is(Op::Reduce)) return single ? cost + 1 : 0;
+  if (cost == 0 || !(is_arithmetic(node.op()) || is_view(node))) return 0;
+  return std::min(cost + (single ? 0 : operations_of(node)), kMostNormCost + 1);
+}
+
 bool is_elementwise(const Node& node) { return is_arithmetic(node.op()) || (is_view(node) && is_invertible(node)); }
 
 /// Follows each reduction through the elementwise ops after it, counting the edges that still leave that region.
@@ -177,6 +186,7 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
     varying.emplace(node, facts.varying);
     facts.tiled = node.is(Op::Call) || is_contraction(node, varying);
     regions.visit(node, facts, known);
+    facts.norm_cost = norm_cost_of(node, known);
 
     Cost cost{.operations = operations_of(node)};
     for (const Node& operand : operands_of(node)) {

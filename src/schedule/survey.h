@@ -20,6 +20,9 @@ AxisSet varying_axes(const ir::Node& node, const ir::NodeMap<AxisSet>& known);
 /// Whether a node is a sum of products in which each factor is reused enough to be worth tiles.
 bool is_contraction(const ir::Node& node, const ir::NodeMap<AxisSet>& varying);
 
+/// The highest `norm_cost` that is worth paying in each row of a product, to save a launch.
+inline constexpr int kMostNormCost = 10;
+
 /// What fusion needs to know of the graph above a tensor.
 struct Upstream {
   AxisSet varying = 0;
@@ -28,6 +31,9 @@ struct Upstream {
   bool light = false;   ///< The same, as long as no kernel needs an element twice.
   ir::Node anchor;      ///< A reduction that it is computed from element by element, or itself.
   bool closes = false;  ///< Every use of the anchor passes through this tensor.
+  /// If it is a reduction to one number or follows from one, as the norm of a vector does: the operations for each
+  /// element since that vector. Otherwise 0.
+  int norm_cost = 0;
 };
 
 ir::NodeMap<Upstream> survey(const ir::Nodes& live, const ir::NodeSet& stored);

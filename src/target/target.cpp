@@ -1,6 +1,7 @@
 #include "pellucid/target/target.h"
 
 #include "base/fail.h"
+#include "target/overlap.h"
 #include "target/vulkan.h"
 
 namespace pellucid {
@@ -94,6 +95,7 @@ Target hopper() {
   Target target = nvidia("sm_90a", 132, 227 * kKiB, 51200 * kKiB);
   target.architecture = 90;
   target.max_cluster = 2;
+  target.features = {std::string(kOverlappedLaunches)};
   target.copy_engine = {.alignment = 16, .max_rank = 5, .max_box = 256, .swizzle = 128};
   for (const DType operand : {DType::Float16, DType::BFloat16}) {
     target.matrix.insert(target.matrix.begin(), {.name = "wgmma",

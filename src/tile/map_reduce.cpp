@@ -5,6 +5,8 @@
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
+#include "base/knob.h"
+#include "target/overlap.h"
 #include "tile/axes.h"
 
 namespace pellucid::tile {
@@ -17,6 +19,7 @@ struct Reduction {
   int pass = 0;  ///< It needs the results of all earlier passes over the row.
   Node value;
   Node result;  ///< A stand-in.
+  bool shared = false;  ///< It is the same for every row.
 };
 
 /// A kernel as a stack of matrices whose rows are reduced.
@@ -29,6 +32,7 @@ struct Rows {
   Node row_group;  ///< Those of each row.
   std::vector<Reduction> reductions;
   bool stores_columns = true;
+  bool paired = false;  ///< Each two neighbouring rows read the same elements.
   int vector = 1;
 
   [[nodiscard]] Node body() const {
@@ -76,6 +80,40 @@ void detach_row_stores(Rows& rows, const Nodes& columns, bool kept) {
   rows.stores_columns = !of_elements.empty();
 }
 
+/// Moves to the end a range of two whose mirror image only swaps reductions, and says whether there is one.
+bool pair_rows(const Rows& rows, Nodes& outer) {
+  const auto swaps = [&](const Node& range) {
+    return is_constant(range[0], 2) && std::ranges::any_of(rows.reductions, [&](const Reduction& reduction) {
+      const Node mirrored = simplify(substitute(reduction.value, {{range, 1 - range}}));
+      return mirrored != reduction.value && std::ranges::count(rows.reductions, mirrored, &Reduction::value) != 0;
+    });
+  };
+  const auto found = std::ranges::find_if(outer, swaps);
+  if (found == outer.end()) return false;
+  std::rotate(found, found + 1, outer.end());
+  return true;
+}
+
+void find_shared_reductions(Rows& rows) {
+  for (Reduction& reduction : rows.reductions) {
+    const Nodes inputs = find_all(reduction.value, Op::Symbol);
+    const auto differs = [&](const Reduction& other) { return !other.shared && std::ranges::count(inputs, other.result) != 0; };
+    reduction.shared = !depends_on(reduction.value, rows.row) && std::ranges::none_of(rows.reductions, differs);
+  }
+}
+
+/// The loads of the matrices that are multiplied by a vector, if the kernel is such a product.
+Nodes matrices_of(const Rows& rows) {
+  Nodes matrices;
+  bool has_vector = false;
+  for (const Node& access : accesses_of(rows.body())) {
+    if (!access.is(Op::Load) || !depends_on(access, rows.column)) continue;
+    if (depends_on(access, rows.row)) matrices.push_back(access);
+    has_vector = has_vector || !depends_on(access, rows.row);
+  }
+  return has_vector && !rows.reductions.empty() && !rows.stores_columns ? matrices : Nodes{};
+}
+
 Rows analyze(const Node& kernel, const Target& target) {
   Rows rows;
   Nodes columns = detach_reductions(kernel, rows);
@@ -83,6 +121,8 @@ Rows analyze(const Node& kernel, const Target& target) {
   const bool reduces = !rows.reductions.empty();
   const auto is_column = [&](const Node& range) { return (bits_of(columns) & bit_of(range)) != 0; };
   detach_row_stores(rows, columns, std::erase_if(outer, is_column) > 0);
+
+  rows.paired = pair_rows(rows, outer);
 
   Node body = rows.body();
   Node unused = tuple({});
@@ -119,6 +159,7 @@ Rows analyze(const Node& kernel, const Target& target) {
   rows.group = body[0];
   rows.row_group = body[1];
   for (std::size_t i = 0; i < rows.reductions.size(); ++i) rows.reductions[i].value = body[i + 2];
+  find_shared_reductions(rows);
   return rows;
 }
 
@@ -134,8 +175,8 @@ Layout step_layout(const Plan& plan) {
     return {.slots = {{0, v, 1}, {0, plan.row_slots, v * rt}, {1, plan.column_slots, ct}},
             .threads = {{0, rt, v}, {1, ct, 1}}};
   }
-  return {.slots = {{1, v, 1}, {1, plan.column_slots, v * ct}, {0, plan.row_slots, rt}},
-          .threads = {{1, ct, v}, {0, rt, 1}}};
+  return {.slots = {{1, v, 1}, {1, plan.column_slots, v * ct}, {0, plan.row_slots, plan.neighbours != 0 ? 1 : rt}},
+          .threads = {{1, ct, v}, {0, rt, plan.neighbours != 0 ? plan.row_slots : 1}}};
 }
 
 /// One thread a block: a few independent vectors a step, and blocks long enough to outweigh handing them out.
@@ -187,9 +228,20 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.row_threads = threads / plan.column_threads;
     plan.column_slots = power_of_two(vectors / plan.column_threads, 1, slots);
     plan.row_slots = power_of_two(height / plan.row_threads, 1, slots / plan.column_slots);
+  } else if (const Nodes matrices = matrices_of(rows); !matrices.empty() && vectors >= 2 * target.subgroup) {
+    // Rows in one thread share the vector, and its norm.
+    const bool shares = rows.paired || std::ranges::any_of(rows.reductions, &Reduction::shared);
+    plan.row_slots = shares && height >= 2 * target.processors ? knob("K_RS", 2) : knob("K_RS1", 1);
+    plan.neighbours = plan.row_slots > 1 ? 1 : 0;
+    const int loads = rows.paired ? plan.row_slots : plan.row_slots * static_cast<int>(matrices.size());
+    const int depth = std::min(slots, std::max(knob("K_LOADS", 4) / loads, 1));
+    plan.column_threads = power_of_two(divide_up(vectors, depth), target.subgroup, std::min(knob("K_CT", 256), threads));
+    plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
+    plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
+    plan.prefetch = overlaps_launches(target) && knob("K_PRE", 1) ? 1 : 0;
   } else {
     plan.column_threads =
-        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : threads);
+        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? std::min(target.max_threads, knob("K_LONG", 1024)) : threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
   }
@@ -232,7 +284,11 @@ class Emitter {
                     [&](const Node& first, Edge reached) {
                       row_ = {rows_.row, first, reached};
                       results_.clear();
-                      for (int pass = 0; results_.size() < rows_.reductions.size(); ++pass) reduce(pass);
+                      if (plan_.prefetch != 0) prefetch();
+                      for (int pass = 0; results_.size() < rows_.reductions.size(); ++pass) {
+                        reduce(pass, true);
+                        reduce(pass, false);
+                      }
                       finish_rows();
                     });
     const std::string_view kind = plan_.form == Form::Transposing ? "transpose" : "map";
@@ -254,6 +310,25 @@ class Emitter {
     return target_.vector_arithmetic || known_divisor(range[0]) % plan_.vector != 0;
   }
 
+  /// Asks for the block's rows of each matrix, so that memory is busy while the launch before this one ends.
+  void prefetch() {
+    constexpr std::int64_t kMostBytes = 32 << 10;
+    NodeSet asked;
+    for (const Node& access : matrices_of(rows_)) {
+      const int unit = target_.vector_bytes / size_of(access.dtype());
+      const Node gate = gate_of(access);
+      if (!is_contiguous(access, rows_.column) || !rows_.column[0].is(Op::Const) || reads_memory(tuple({access[0][1], gate})) || depends_on(gate, rows_.column))
+        continue;
+      const std::int64_t length = std::min(rows_.column[0].number(), kMostBytes / size_of(access.dtype())) / unit * unit;
+      for (int r = 0; r < layout_.extent(0); ++r) {
+        const Places first = builder_.places(rows_.batch) + Places{row_.moved(r), {rows_.column, index(0), Edge::Inside}};
+        const Node offset = simplify(place(access[0][1], first));
+        if (known_divisor(offset) % unit != 0 || !asked.insert(address(access[0][0], offset)).second) continue;
+        builder_.when(place(gate, first) & row_.moved(r).valid(), [&] { builder_.emit(Op::Prefetch, {access[0][0], offset, index(length)}); });
+      }
+    }
+  }
+
   void over_columns(const std::function<void(const Place&)>& body) {
     auto [start, length] = Span(rows_.column[0], plan_.columns, builder_.block().back());
     if (!rows_.reductions.empty()) length = rows_.column[0];
@@ -263,7 +338,7 @@ class Emitter {
 
   [[nodiscard]] Node at(const Node& expression, const Place& column, const Node& r, const Node& c,
                         NodeMap<Node> values = {}) const {
-    for (const auto& [result, tile] : results_) values.emplace(result, read(tile, r, 0));
+    for (const auto& [result, tile] : results_) values.emplace(result, read(tile, layout_of(tile).extent(0) == 1 ? index(0) : r, 0));
     return place(expression, builder_.places(rows_.batch) + Places{row_.moved(r), column.moved(c)}, values);
   }
 
@@ -285,18 +360,21 @@ class Emitter {
     }
   }
 
-  void reduce(int pass) {
+  void reduce(int pass, bool shared) {
     // A row that takes one step needs no running value, and its loads serve every pass.
     const bool once = rows_.column[0].max() <= layout_.extent(1) && rows_.column[0].min() > 0;
     // A GPU's threads hide each other's waits, so each keeps one vector of running values and not one for each slot.
     const bool folds_slots = !once && !target_.vector_arithmetic && plan_.form == Form::AlongColumns;
-    const Layout sums = folds_slots ? layout_.sliced(1, plan_.vector * plan_.column_threads) : layout_;
+    const bool shares = !target_.vector_arithmetic && plan_.form == Form::AlongColumns;
+    Layout sums = folds_slots ? layout_.sliced(1, plan_.vector * plan_.column_threads) : layout_;
+    if (shared) sums = sums.reduced(0);
     std::vector<std::pair<const Reduction*, Node>> running;
     for (const Reduction& reduction : rows_.reductions) {
-      if (reduction.pass != pass) continue;
+      if (reduction.pass != pass || (shares && reduction.shared) != shared) continue;
       running.emplace_back(&reduction, builder_.registers(reduction.result.dtype(), sums));
       if (!once) builder_.fill(running.back().second, identity_of(reduction.op, reduction.result.dtype()));
     }
+    if (running.empty()) return;
     over_columns([&](const Place& column) {
       if (pass == 0) prefetch(column);
       builder_.map(sums, [&](const Node& r, const Node& c) {

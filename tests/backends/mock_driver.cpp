@@ -175,14 +175,22 @@ void define_kernels(cuda::Driver& d) {
   define(d.cuGraphCreate, [](Handle* to, unsigned) { return give(to, new Graph); });
   define(d.cuGraphDestroy, [](Handle graph) { return drop<Graph>(graph); });
   define(d.cuGraphAddKernelNode,
-         [](Handle* to, Handle handle, const Handle* after, std::size_t count, const KernelNodeParams* p) {
+         [](Handle* to, Handle handle, const Handle* /*after*/, std::size_t count, const KernelNodeParams* p) {
            Graph& graph = *static_cast<Graph*>(handle);
-           if (graph.empty() ? count != 0 : count != 1 || *after != handle_of(graph.size() - 1)) return kInvalidValue;
+           if (count != 0) return kInvalidValue;
            *to = handle_of(graph.size());
            return capture(*p, graph.emplace_back());
          });
-  define(d.cuGraphInstantiateWithFlags,
-         [](Handle* to, Handle graph, Address) { return give(to, new Graph(*static_cast<Graph*>(graph))); });
+  define(d.cuGraphAddDependencies, [](Handle graph, const Handle* from, const Handle* to, const cuda::EdgeData* edge, std::size_t count) {
+    if (count != 1 || cuda::address_of(*from) + 1 != cuda::address_of(*to) || edge->from_port != edge->type) return kInvalidValue;
+    static_cast<Graph*>(graph)->at(cuda::address_of(*from)).follows = true;
+    return 0;
+  });
+  define(d.cuGraphInstantiateWithFlags, [](Handle* to, Handle handle, Address) {
+    const Graph& graph = *static_cast<Graph*>(handle);
+    if (std::ranges::count(graph, false, &Launch::follows) != 1) return kInvalidValue;
+    return give(to, new Graph(graph));
+  });
   define(d.cuGraphExecKernelNodeSetParams, [](Handle graph, Handle node, const KernelNodeParams* p) {
     return capture(*p, static_cast<Graph*>(graph)->at(cuda::address_of(node) - 1));
   });

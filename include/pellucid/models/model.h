@@ -95,6 +95,8 @@ class TokenStream {
   TokenStream(std::shared_ptr<const Runner> runner, std::span<const std::int64_t> prompt,
               const GenerateOptions& options);
   Tensor read_prompt();
+  [[nodiscard]] bool allows(std::int64_t number) const;
+  Tensor follow(const Tensor& token, std::int64_t number);
 
   std::shared_ptr<const Runner> runner_;
   std::vector<std::int64_t> prompt_;
@@ -102,6 +104,7 @@ class TokenStream {
   Sampler sampler_;
   std::optional<Cache> cache_;
   Tensor last_;
+  Tensor ahead_;  ///< The token after that, if a GPU is computing it already.
   std::int64_t generated_ = 0;
   bool ended_ = false;
 };

@@ -126,6 +126,15 @@ class Cuda final : public Backend, public SharesStreams {
   void synchronize() override { context_.synchronize(); }
   [[nodiscard]] void* native_stream() const override { return context_.stream(); }
   void order(void* first, void* then) override { context_.order(first, then); }
+  std::function<void()> mark() override {
+    const Context::Current current(context_);
+    const auto event = std::make_shared<Event>(context_, kEventDisableTiming);
+    event->record();
+    return [this, event] {
+      const Context::Current waiting(context_);
+      event->wait();
+    };
+  }
   std::unique_ptr<NativeGraph> record(std::span<const NativeGraph::Node> nodes) override {
     return record_graph(context_, nodes);
   }

@@ -63,6 +63,16 @@ struct KernelNodeParams {
   Handle context = nullptr;
 };
 
+inline constexpr unsigned char kPortProgrammatic = 1;
+inline constexpr unsigned char kDependencyProgrammatic = 1;
+
+struct EdgeData {
+  unsigned char from_port = 0;
+  unsigned char to_port = 0;
+  unsigned char type = 0;
+  std::array<unsigned char, 5> reserved{};
+};
+
 /// Each function's name in cuda.h, the suffix of the symbol that has this signature, and its parameters.
 // clang-format off
 #define PELLUCID_CUDA_FUNCTIONS(F)                                                                            \
@@ -104,6 +114,7 @@ struct KernelNodeParams {
   F(cuGraphCreate, "", Handle*, unsigned)                                                                     \
   F(cuGraphDestroy, "", Handle)                                                                               \
   F(cuGraphAddKernelNode, "_v2", Handle*, Handle, const Handle*, std::size_t, const KernelNodeParams*)        \
+  F(cuGraphAddDependencies, "_v2", Handle, const Handle*, const Handle*, const EdgeData*, std::size_t)        \
   F(cuGraphInstantiateWithFlags, "", Handle*, Handle, unsigned long long)                                     \
   F(cuGraphExecKernelNodeSetParams, "_v2", Handle, Handle, const KernelNodeParams*)                           \
   F(cuGraphExecDestroy, "", Handle)                                                                           \

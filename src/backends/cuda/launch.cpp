@@ -6,6 +6,8 @@
 #include "base/join.h"
 #include "device/formulas.h"
 #include "ir/windows.h"
+#include "base/knob.h"
+#include "render/render.h"
 
 namespace pellucid::cuda {
 namespace {
@@ -55,6 +57,7 @@ class Kernel final : public LoadedKernel {
         scalars_(admitted.program().scalars.size()),
         threads_(static_cast<unsigned>(admitted.program().threads)),
         shared_bytes_(static_cast<unsigned>(admitted.program().local_bytes)),
+        waits_(admitted.kernel().source.find(render::kWaitForEarlierLaunches) != std::string::npos),
         formulas_(admitted.symbols()) {
     for (const ir::Node& view : admitted.program().views) views_.push_back(plan_view(view, admitted.program(), empty));
   }
@@ -94,6 +97,9 @@ class Kernel final : public LoadedKernel {
   }
 
   [[nodiscard]] void* native_handle() const override { return function_; }
+
+  /// Whether it waits by itself for the launch before it, and so may start early.
+  [[nodiscard]] bool waits() const { return waits_ && knob("K_PDL", 1); }
 
   void add_stats(KernelStats& stats) const override {
     stats.registers = attribute(kFunctionRegisters);
@@ -190,6 +196,7 @@ class Kernel final : public LoadedKernel {
   std::size_t scalars_;
   unsigned threads_;
   unsigned shared_bytes_;
+  bool waits_;
   Formulas formulas_;
   std::vector<ViewPlan> views_;
 };
@@ -249,8 +256,9 @@ class Graph final : public NativeGraph {
       kernels_.push_back(static_cast<const Kernel*>(node.kernel));
       const KernelNodeParams parameters = kernels_.back()->parameters(*node.call, arguments_);
       Handle added = nullptr;
-      driver.call(driver.cuGraphAddKernelNode, &added, graph_, nodes_.empty() ? nullptr : &nodes_.back(),
-                  nodes_.empty() ? 0 : 1, &parameters);
+      driver.call(driver.cuGraphAddKernelNode, &added, graph_, nullptr, 0, &parameters);
+      const EdgeData edge = kernels_.back()->waits() ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic} : EdgeData{};
+      if (!nodes_.empty()) driver.call(driver.cuGraphAddDependencies, graph_, &nodes_.back(), &added, &edge, 1);
       nodes_.push_back(added);
     }
     driver.call(driver.cuGraphInstantiateWithFlags, &executable_, graph_, 0);

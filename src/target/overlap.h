@@ -1,0 +1,17 @@
+#pragma once
+
+#include <algorithm>
+
+#include "pellucid/target/target.h"
+
+namespace pellucid {
+
+/// The feature that lets a launch start while the one before it still runs. It waits for that one before it first reads
+/// or writes global memory, and may prefetch until then.
+inline constexpr std::string_view kOverlappedLaunches = "overlapped_launches";
+
+inline bool overlaps_launches(const Target& target) {
+  return std::ranges::count(target.features, kOverlappedLaunches) != 0;
+}
+
+}  // namespace pellucid
