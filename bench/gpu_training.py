@@ -101,7 +101,7 @@ def _train_cold(name: str, folder: str) -> dict[str, Any]:
     return result
 
 
-def run() -> Iterator[Result]:
+def run(budget: float) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder)
         runs = {name: _train_cold(name, folder) for name in (OURS, "torch.compile")}
@@ -119,12 +119,19 @@ def run() -> Iterator[Result]:
         our, their = our_step(folder), their_step(folder)
         ids = batches(1)[0].cuda()
         our_ids = pel.asarray(ids, device="cuda")
-        contenders = {
-            OURS: repeat(lambda: our(our_ids), pel.eval),
-            "torch.compile": repeat(lambda: their(ids), lambda _: torch.cuda.synchronize()),
-        }
-        seconds = medians(contenders, rounds=7, sample=0.2, pause=0)
-        yield Result("train", SHAPE, {name: 1000 * each for name, each in seconds.items()}, 0, "ms")
+
+        def measure(case: str, step: Step) -> Result:
+            contenders = {
+                OURS: repeat(lambda: step(our_ids), pel.eval),
+                "torch.compile": repeat(lambda: their(ids), lambda _: torch.cuda.synchronize()),
+            }
+            seconds = medians(contenders, rounds=7, sample=0.2, pause=0)
+            return Result(case, SHAPE, {name: 1000 * each for name, each in seconds.items()}, 0, "ms")
+
+        yield measure("train", our)
+        if budget:
+            pel.tune(our, our_ids, budget=budget, progress=False)
+            yield measure("train, tuned", our_step(folder))
 
 
 if __name__ == "__main__":

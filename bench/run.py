@@ -25,11 +25,15 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="NAME", help="run this case alone; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the drawn shapes and the data")
+    parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="tune each case for that long first")
     options = parser.parse_args()
 
+    import attention_backward
     import cpu_training
     import decode
     import exported_models
+    import gpu_decode
+    import gpu_training
     import llama_cpp
     import onnx_models
     import pellucid as pel
@@ -41,7 +45,7 @@ def main() -> None:
     from timing import HEADER
 
     cases = {
-        c.name: functools.partial(kernels.run, c, options.device, options.seed) for c in kernels.CASES[options.device]
+        c.name: functools.partial(kernels.run, c, options.device, options.seed, options.tune) for c in kernels.CASES[options.device]
     }
     if options.device != "vulkan":
         cases["decode"] = functools.partial(decode.run, options.device)
@@ -52,6 +56,8 @@ def main() -> None:
         cases |= cpu_training.CASES | start_up.CASES | {"llama_cpp": llama_cpp.run}
     if options.device == "cuda":
         cases["sm_80"] = functools.partial(sm_80.run, options.seed)
+        cases["attention_backward"] = functools.partial(attention_backward.run, options.seed)
+        cases |= {"llama_decode": gpu_decode.run, "train": functools.partial(gpu_training.run, options.tune)}
     if unknown := set(options.only or []) - cases.keys():
         parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are: {', '.join(cases)}")
 

@@ -9,7 +9,7 @@ from typing import Any
 import pellucid as pel
 import torch
 import torch.nn.functional as F
-from timing import OURS, Contender, Result, medians, repeat
+from timing import OURS, Contender, Result, geometric_mean, medians, repeat
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Shape = tuple[int, ...]
@@ -27,6 +27,7 @@ class Case:
     operations: Callable[..., float] | None = None
     also_compiled: bool = False
     dtype: torch.dtype | None = None  # By default bfloat16 on a GPU, and float32 on a CPU.
+    draws: int = 2
 
 
 def _matmul(shapes: Sequence[Shape], draw: Callable[[random.Random], Shape]) -> Case:
@@ -66,11 +67,20 @@ CASES = {
         ),
     ],
     "cuda": [
-        _matmul([(4096,) * 3, (8192,) * 3, (2048, 14336, 4096), (16384, 2304, 768)], _large_product),
         dataclasses.replace(
-            _matmul([(1024,) * 3, (16, 14336, 4096)], lambda rng: tuple(8 * rng.randint(32, 256) for _ in range(3))),
-            name="small_matmul",
+            _matmul(
+                [(4096,) * 3, (8192,) * 3, (2048, 14336, 4096), (16384, 2304, 768), (1024,) * 3, (16, 14336, 4096)],
+                lambda rng: tuple(8 * rng.randint(32, 2048) for _ in range(3)),
+            ),
+            draws=10,
         ),
+        dataclasses.replace(
+            _matmul([], lambda rng: tuple(8 * rng.randint(32, 256) for _ in range(3))), name="small_matmul", draws=4
+        ),
+        dataclasses.replace(
+            _matmul([], lambda rng: tuple(2 * rng.randint(128, 4096) + 1 for _ in range(3))), name="unaligned_matmul", draws=3
+        ),
+        dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32),
         Case(
             "gelu_linear",
             [(16384, 3072, 768)],
@@ -99,6 +109,17 @@ CASES = {
             _add_and_norm(lambda x, weight: pel.nn.rms_norm(x, weight, eps=1e-5)),
             _add_and_norm(lambda x, weight: F.rms_norm(x, weight.shape, weight, eps=1e-5)),
         ),
+        Case(
+            "layer_norm",
+            [(32768, 4096)],
+            _rows,
+            lambda *shape: [shape, shape[1:], shape[1:]],
+            pel.nn.layer_norm,
+            lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+        ),
+        Case("sum", [(32768, 4096)], _rows, lambda *shape: [shape], pel.sum, torch.sum),
+        Case("sum_rows", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: pel.sum(x, axis=1), lambda x: x.sum(1)),
+        Case("sum_columns", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: pel.sum(x, axis=0), lambda x: x.sum(0)),
         Case("transpose", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
 }
@@ -133,7 +154,7 @@ def _replayed(work: Callable[[], object]) -> Contender:
     return repeat(graph.replay, lambda _: torch.cuda.synchronize())
 
 
-def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
+def _measure(case: Case, shape: Shape, device: str, drawn: bool, budget: float) -> Result:
     on_gpu = device != "cpu"
     peer_device = "cuda" if on_gpu else "cpu"
     dtype = case.dtype or (torch.bfloat16 if on_gpu else torch.float32)
@@ -145,6 +166,8 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     if on_gpu:
         torch.cuda.synchronize()
     our_sets = [[pel.asarray(x, device=device) for x in inputs] for inputs in sets]
+    if budget:
+        pel.tune(case.ours, *our_sets[0], budget=budget, progress=False)
     ours = pel.jit(lambda all_sets: [case.ours(*inputs) for inputs in all_sets])
     first = ours(our_sets)[0]
     _check(case, first, sets[0])
@@ -179,9 +202,11 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool) -> Result:
     return Result(case.name, "x".join(map(str, shape)), seconds, work / scale, unit, drawn)
 
 
-def run(case: Case, device: str, seed: int) -> Iterator[Result]:
+def run(case: Case, device: str, seed: int, budget: float) -> Iterator[Result]:
     rng = random.Random(f"{seed} {case.name}")
-    for shape in case.shapes:
-        yield _measure(case, shape, device, drawn=False)
-    for _ in range(2):
-        yield _measure(case, case.draw(rng), device, drawn=True)
+    results = []
+    for number, shape in enumerate([*case.shapes, *(case.draw(rng) for _ in range(case.draws))]):
+        results.append(_measure(case, shape, device, number >= len(case.shapes), budget))
+        yield results[-1]
+    if len(results) > 6:
+        yield geometric_mean(case.name, results)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 # Runs the work that many times and waits for it.
 Contender = Callable[[int], object]
@@ -17,7 +17,7 @@ class Result:
     name: str
     shape: str
     seconds: dict[str, float]
-    work: float
+    work: float  # 0 if the figures are shown as they are, and not as rates.
     unit: str
     drawn: bool = False
 
@@ -30,12 +30,17 @@ class Result:
         return self.seconds[self.peer] / self.seconds[OURS]
 
     def row(self) -> str:
-        ours, theirs = (self.work / self.seconds[name] for name in (OURS, self.peer))
+        ours, theirs = (self.work / self.seconds[name] if self.work else self.seconds[name] for name in (OURS, self.peer))
         shape = self.shape + (" (drawn)" if self.drawn else "")
-        return f"{self.name:13}{shape:34}{ours:9.1f}{theirs:9.1f} {self.unit:9}{self.peer:15}{self.ratio:5.2f}"
+        return f"{self.name:19}{shape:34}{ours:9.4g}{theirs:9.4g} {self.unit:9}{self.peer:15}{self.ratio:5.2f}"
 
 
-HEADER = f"{'case':13}{'shape':34}{'ours':>9}{'peer':>9} {'':9}{'fastest peer':15}ratio"
+HEADER = f"{'case':19}{'shape':34}{'ours':>9}{'peer':>9} {'':9}{'fastest peer':15}ratio"
+
+
+def geometric_mean(name: str, results: Sequence[Result]) -> Result:
+    ratio = statistics.geometric_mean(each.ratio for each in results)
+    return Result(name, f"geometric mean of {len(results)}", {OURS: 1, results[0].peer: ratio}, 0, "")
 
 
 def medians(contenders: Mapping[str, Contender], *, rounds: int, sample: float, pause: float) -> dict[str, float]:

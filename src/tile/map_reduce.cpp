@@ -168,7 +168,7 @@ Layout step_layout(const Plan& plan) {
   const int rt = plan.row_threads;
   const int ct = plan.column_threads;
   if (plan.form == Form::Transposing) {
-    const int near = std::min(ct, 8);
+    const int near = std::min(ct, knob("K_NEAR", 8));
     return {.slots = {{1, v, 1}, {0, v, 1}}, .threads = {{1, near, v}, {0, rt, v}, {1, ct / near, near * v}}};
   }
   if (plan.form == Form::AlongRows) {
@@ -213,8 +213,9 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   const std::int64_t work = stack * vectors * (rows.form == Form::AlongRows ? width : height);
   const int slots = power_of_two(work / full, 1, 4);
   if (rows.form == Form::Transposing) {
-    plan.column_threads = power_of_two(vectors, 1, 16);
-    plan.row_threads = threads / plan.column_threads;
+    plan.column_threads = power_of_two(vectors, 1, knob("K_TCT", 16));
+    plan.row_threads = std::min(threads, knob("K_TT", 256)) / plan.column_threads;
+    plan.band = power_of_two(height / (2 * plan.row_threads * plan.vector), 1, knob("K_BAND", 16));
   } else if (rows.form == Form::AlongRows) {
     plan.row_threads =
         power_of_two(std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
@@ -258,6 +259,7 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
                                {&Plan::column_threads, around(usual.column_threads)}};
   if (!threaded) choices = {{&Plan::rows, around(usual.rows)}};
   if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
+  if (threaded && usual.form == Form::Transposing) choices.push_back({&Plan::band, around(usual.band)});
   if (usual.form != Form::Transposing)
     choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
   return vary(usual, choices, [&](Plan& plan) {
@@ -277,9 +279,23 @@ class Emitter {
       : rows_(rows), plan_(plan), target_(target), layout_(step_layout(plan)), builder_(grid()) {}
 
   Node build() {
-    const auto [start, length] = Span(rows_.row[0], plan_.rows, builder_.block()[rows_.batch.size()]);
-    const bool vectors_cross = plan_.form != Form::AlongColumns;
+    const Node position = builder_.block()[rows_.batch.size()] * plan_.band + builder_.block().back();
+    const Node last = simplify(maximum(ceil_div(rows_.row[0], plan_.rows) - 1, 0));
+    if (plan_.band == 1) {
+      over_rows(position);
+    } else {
+      builder_.when(le(position, last), [&] { over_rows(minimum(position, last)); });
+    }
+    const std::string_view kind = plan_.form == Form::Transposing ? "transpose" : "map";
+    Nodes ranges = rows_.batch;
+    ranges.insert(ranges.end(), {rows_.row, rows_.column});
+    return builder_.finish(kernel_name(rows_.reductions.empty() ? kind : "reduce", ranges), plan_.threads());
+  }
 
+ private:
+  void over_rows(const Node& position) {
+    const auto [start, length] = Span(rows_.row[0], plan_.rows, position);
+    const bool vectors_cross = plan_.form != Form::AlongColumns;
     builder_.pieces(start, length, layout_.extent(0), Edge::Gated, vectors_cross && peels(rows_.row),
                     [&](const Node& first, Edge reached) {
                       row_ = {rows_.row, first, reached};
@@ -291,17 +307,14 @@ class Emitter {
                       }
                       finish_rows();
                     });
-    const std::string_view kind = plan_.form == Form::Transposing ? "transpose" : "map";
-    Nodes ranges = rows_.batch;
-    ranges.insert(ranges.end(), {rows_.row, rows_.column});
-    return builder_.finish(kernel_name(rows_.reductions.empty() ? kind : "reduce", ranges), plan_.threads());
   }
 
- private:
+  /// The last axis runs down a band of rows, so that running blocks share pages of memory along both axes.
   [[nodiscard]] Nodes grid() const {
     Nodes blocks = extents_of(rows_.batch);
-    blocks.push_back(ceil_div(rows_.row[0], plan_.rows));
+    blocks.push_back(ceil_div(rows_.row[0], plan_.rows * plan_.band));
     blocks.push_back(rows_.reductions.empty() ? ceil_div(rows_.column[0], plan_.columns) : index(1));
+    blocks.push_back(index(plan_.band));
     return blocks;
   }
 
@@ -330,7 +343,7 @@ class Emitter {
   }
 
   void over_columns(const std::function<void(const Place&)>& body) {
-    auto [start, length] = Span(rows_.column[0], plan_.columns, builder_.block().back());
+    auto [start, length] = Span(rows_.column[0], plan_.columns, builder_.block()[rows_.batch.size() + 1]);
     if (!rows_.reductions.empty()) length = rows_.column[0];
     builder_.pieces(start, length, layout_.extent(1), Edge::Gated, plan_.form != Form::AlongRows && peels(rows_.column),
                     [&](const Node& first, Edge edge) { body({rows_.column, first, edge}); });
