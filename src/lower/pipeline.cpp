@@ -155,7 +155,9 @@ class Roles {
         case Op::Produce: return block_of({});
         case Op::Release: return release(queues_.at(node[0]));
         case Op::Turn:
-          return groups_ == 1 ? sources[0] : block_of({turn(Op::TeamSync, group()), sources[0], pass_turn()});
+          // A lone group waits for nobody, but its threads meet all the same: one of them releases a stage for all.
+          if (groups_ == 1) return block_of({statement(Op::TeamSync, {index(1)}, std::int64_t{group_threads_}), sources[0]});
+          return block_of({turn(Op::TeamSync, group()), sources[0], pass_turn()});
         case Op::Consume: {
           const Queue& queue = queues_.at(node[0]);
           const Counter& step = queue.consumed;

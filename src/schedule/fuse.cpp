@@ -11,6 +11,7 @@
 #include "schedule/streamed.h"
 #include "schedule/survey.h"
 #include "symbolic/coordinates.h"
+#include "tile/mirror.h"
 
 namespace pellucid::schedule {
 namespace {
@@ -74,12 +75,13 @@ bool is_inside(const Nodes& coordinates, const Nodes& shape) {
   return std::ranges::equal(coordinates, shape, [](const Node& at, const Node& extent) { return at.min() >= 0 && at.max() < extent.min(); });
 }
 
-/// Whether a kernel needs each element also at the other end of an axis of two, as a rotation does.
+/// Whether a kernel needs each element also in the other half of an axis, as a rotation does.
 bool are_mirrored(const Use& a, const Use& b) {
   if (a.cluster != b.cluster || a.gate != b.gate || a.repeats || b.repeats || a.irregular || b.irregular) return false;
   return std::ranges::any_of(find_all(tuple(a.coordinates), Op::Range), [&](const Node& range) {
-    return is_constant(range[0], 2) &&
-           simplify(substitute(tuple(a.coordinates), {{range, 1 - range}})) == tuple(b.coordinates);
+    if (!tile::Mirror::fits(range)) return false;
+    const tile::Mirror mirror(range);
+    return mirror.swapped(tuple(a.coordinates)) == mirror.straight(tuple(b.coordinates));
   });
 }
 

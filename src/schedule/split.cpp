@@ -118,7 +118,12 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
                              .because = "it has too few heads to occupy the processors",
                              .required = target.processors,
                              .available = blocks});
-  return ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2), divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
+  const Node result = ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2), divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
+  // Without epilogues, they merge into one launch.
+  for (const Node& node : toposort(result, [](const Node& node) { return !node.is(Op::Call); })) {
+    if (node.is(Op::Call)) notes.stored.insert(node);
+  }
+  return result;
 }
 
 Node split_product(const Node& node, const Nodes& factors, const std::array<AxisSet, 2>& varying, const Target& target,

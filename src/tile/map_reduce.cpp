@@ -8,6 +8,7 @@
 #include "base/knob.h"
 #include "target/overlap.h"
 #include "tile/axes.h"
+#include "tile/mirror.h"
 
 namespace pellucid::tile {
 namespace {
@@ -80,18 +81,24 @@ void detach_row_stores(Rows& rows, const Nodes& columns, bool kept) {
   rows.stores_columns = !of_elements.empty();
 }
 
-/// Moves to the end a range of two whose mirror image only swaps reductions, and says whether there is one.
-bool pair_rows(const Rows& rows, Nodes& outer) {
-  const auto swaps = [&](const Node& range) {
-    return is_constant(range[0], 2) && std::ranges::any_of(rows.reductions, [&](const Reduction& reduction) {
-      const Node mirrored = simplify(substitute(reduction.value, {{range, 1 - range}}));
-      return mirrored != reduction.value && std::ranges::count(rows.reductions, mirrored, &Reduction::value) != 0;
+/// If swapping the halves of a range only swaps reductions, makes neighbouring rows of each two that it swaps.
+void pair_rows(Rows& rows, Nodes& outer) {
+  for (auto range = outer.begin(); range != outer.end() && rows.reductions.size() > 1; ++range) {
+    if (!Mirror::fits(*range)) continue;
+    const Mirror mirror(*range);
+    NodeSet values;
+    for (const Reduction& reduction : rows.reductions) values.insert(mirror.straight(reduction.value));
+    rows.paired = std::ranges::any_of(rows.reductions, [&](const Reduction& reduction) {
+      const Node swapped = mirror.swapped(reduction.value);
+      return swapped != mirror.straight(reduction.value) && values.contains(swapped);
     });
-  };
-  const auto found = std::ranges::find_if(outer, swaps);
-  if (found == outer.end()) return false;
-  std::rotate(found, found + 1, outer.end());
-  return true;
+    if (!rows.paired) continue;
+    for (Reduction& reduction : rows.reductions) reduction.value = mirror.straight(reduction.value);
+    for (Node* group : {&rows.group, &rows.row_group}) *group = mirror.straight(*group);
+    *range = mirror.rest;
+    outer.push_back(mirror.half);
+    return;
+  }
 }
 
 void find_shared_reductions(Rows& rows) {
@@ -122,7 +129,7 @@ Rows analyze(const Node& kernel, const Target& target) {
   const auto is_column = [&](const Node& range) { return (bits_of(columns) & bit_of(range)) != 0; };
   detach_row_stores(rows, columns, std::erase_if(outer, is_column) > 0);
 
-  rows.paired = pair_rows(rows, outer);
+  if (target.max_threads > 1 && !rows.stores_columns) pair_rows(rows, outer);
 
   Node body = rows.body();
   Node unused = tuple({});
