@@ -1,0 +1,147 @@
+"""Which launches a graph becomes on a GPU, and that they give PyTorch's values."""
+
+import numpy as np
+import pellucid as pel
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+@pytest.fixture(params=["interp:sm_90a", "cuda"])
+def gpu(request):
+    try:
+        return pel.device(request.param).name
+    except pel.Error as error:
+        pytest.skip(str(error))
+
+
+def drawn(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def launched(function, *arguments):
+    """The results, the launches, and the decisions."""
+    pel.eval(arguments)
+    pel.record_decisions(capacity=1000)
+    with pel.profile() as profile:
+        result = function(*arguments)
+        pel.eval(result)
+    decisions = pel.decisions()
+    pel.stop_recording_decisions()
+    return result, list(profile), decisions
+
+
+def on(device, tensors):
+    return [pel.asarray(x, device=device) for x in tensors]
+
+
+def assert_close(got, want, tolerance=2e-5):
+    got, want = pel.astype(got, pel.float32).numpy(), want.detach().float().numpy()
+    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
+
+
+@pytest.mark.parametrize("width", [96, 520])
+@pytest.mark.parametrize("norm", ["rms_norm", "layer_norm"])
+def test_a_norm_a_gate_and_a_residual_join_the_products_of_a_vector(gpu, norm, width):
+    x, scale, gate, up, down = tensors = drawn((1, width), (width,), (267, width), (267, width), (width, 267))
+
+    def block(x, scale, gate, up, down):
+        y = getattr(pel.nn, norm)(x, scale, eps=1e-5)
+        return x + pel.nn.linear(pel.nn.silu(pel.nn.linear(y, gate)) * pel.nn.linear(y, up), down)
+
+    got, launches, _ = launched(block, *on(gpu, tensors))
+    y = getattr(F, norm)(x, (width,), scale, eps=1e-5)
+    assert_close(got, x + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down))
+    assert len(launches) == 2
+
+
+def test_a_rotation_and_the_cache_write_join_the_products_of_keys_and_values(gpu):
+    x, scale, key, value, cosine, sine, cache = tensors = drawn(
+        (1, 512), (512,), (144, 512), (144, 512), (2, 8), (2, 8), (2, 9, 5, 16)
+    )
+
+    def write(x, scale, key, value, cosine, sine, cache):
+        y = pel.nn.rms_norm(x, scale, eps=1e-5)
+        pairs = pel.reshape(pel.nn.linear(y, key), (9, 2, 8))
+        keys = pel.reshape(pairs * cosine + pel.flip(pairs, axis=1) * sine, (9, 16))
+        cache[:, :, 3] = pel.stack([keys, pel.reshape(pel.nn.linear(y, value), (9, 16))])
+        return cache
+
+    got, launches, _ = launched(pel.jit(write), *on(gpu, [each.clone() for each in tensors]))
+    y = F.rms_norm(x, (512,), scale, eps=1e-5)
+    pairs = F.linear(y, key).view(9, 2, 8)
+    cache[:, :, 3] = torch.stack([(pairs * cosine + pairs.flip(1) * sine).view(9, 16), F.linear(y, value).view(9, 16)])
+    assert_close(got, cache)
+    (product,) = [each for each in launches if "reduce" in each.ops]
+    assert {"sqrt", "update"} <= set(product.ops)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_query_shares_its_keys_out_among_blocks(gpu, masked):
+    keys = pel.Dim("keys", min=1, max=1 << 17)
+    attend = pel.jit(
+        lambda q, k, v, mask: pel.nn.attention(q, k, v, mask=mask if masked else None),
+        dynamic={1: {2: keys}, 2: {2: keys}, 3: {3: keys}},
+    )
+    for count in (131, 1, 17):
+        q, k, v, noise = drawn((1, 4, 1, 16), (1, 2, count, 16), (1, 2, count, 8), (1, 4, 1, count))
+        mask = noise > 0 if masked else torch.ones_like(noise, dtype=torch.bool)
+        got, launches, decisions = launched(attend, *on(gpu, [q, k, v, mask]))
+        assert_close(got, F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
+        assert len(launches) == 2 and launches[0].blocks == 4 * 16
+        assert count != 131 or any(each.site == "split" for each in decisions)
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 4136), (torch.float32, 2048)])
+def test_a_long_sum_with_few_tiles_is_split(gpu, dtype, depth):
+    a, b = (x.round() for x in drawn((depth, 72), (depth, 64), dtype=dtype))
+    got, _, decisions = launched(lambda a, b: a.T @ b, *on(gpu, [a, b]))
+    assert any(each.site == "split" for each in decisions)
+    assert_close(got, (a.double().T @ b.double()).to(dtype), 0)
+
+
+def test_a_transpose_in_bands_leaves_no_row_out(gpu):
+    (x,) = drawn((24, 712))
+    got, launches, _ = launched(lambda x: x.T + 1, *on(gpu, [x]))
+    assert "band=" in launches[0].plan
+    assert_close(got, x.T + 1, 0)
+
+
+def test_adam_takes_one_launch_for_a_parameter(gpu):
+    layer = pel.nn.Linear(300, 256, bias=False, device=gpu)
+    theirs = torch.tensor(layer.weight.numpy(), requires_grad=True)
+    (theirs.grad,) = drawn((256, 300))
+    optimizer = pel.optim.AdamW(layer, lr=0.1)
+    _, launches, _ = launched(pel.jit(lambda slope: optimizer.step({"weight": slope})), *on(gpu, [theirs.grad]))
+    torch.optim.AdamW([theirs], lr=0.1).step()
+    assert_close(layer.weight, theirs)
+    assert sum(each.bytes > 256 * 300 for each in launches) == 1
+
+
+def test_the_gradients_of_attention_store_no_scores(gpu):
+    length = 256
+    *inputs, slope = drawn(*[(1, 1, length, 16)] * 4, dtype=torch.float16)
+
+    def gradients(q, k, v, slope):
+        return pel.grad(lambda *x: pel.sum(pel.nn.attention(*x, causal=True) * slope), argnums=(0, 1, 2))(q, k, v)
+
+    got, launches, _ = launched(gradients, *on(gpu, [*inputs, slope]))
+    inputs = [x.float().requires_grad_() for x in inputs]
+    F.scaled_dot_product_attention(*inputs, is_causal=True).backward(slope.float())
+    for ours, theirs in zip(got, inputs, strict=True):
+        assert_close(ours, theirs.grad, 4e-3)
+    assert max(each.bytes for each in launches) < 2 * length * length
+
+
+def test_cross_entropy_stores_nothing_wider_than_its_logits(gpu):
+    (logits,) = drawn((140, 520), dtype=torch.bfloat16)
+    targets = torch.arange(140) * 3
+    (loss, slope), launches, _ = launched(pel.value_and_grad(pel.nn.cross_entropy), *on(gpu, [logits, targets]))
+    wide = logits.float().requires_grad_()
+    want = F.cross_entropy(wide, targets)
+    want.backward()
+    assert_close(loss, want, 2**-8)
+    assert_close(slope, wide.grad, 2**-7)
+    # The logits are read and their gradient is written, once each.
+    assert sum(each.bytes for each in launches) < 2.1 * logits.nbytes
