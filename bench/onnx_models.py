@@ -128,10 +128,11 @@ def _memory() -> Iterator[Result]:
 
 
 def _on_gpu(name: str, inputs: Inputs) -> Iterator[Result]:
+    """The older exporter would write a masked float16 attention, and all that follows it, in float32."""
     module = exports.module(name, "cuda", torch.float16)
     arguments = exports.as_torch(inputs, "cuda", torch.float16)
     with tempfile.TemporaryDirectory() as folder:
-        exports.export(module, name, "script", Path(folder) / "model.onnx")
+        exports.export(module, name, "dynamo", Path(folder) / "model.onnx")
         ours = pel.onnx.load(Path(folder) / "model.onnx", device="cuda")
     our_inputs = {key: pel.asarray(x, device="cuda") for key, x in zip(inputs, arguments, strict=True)}
     if arguments[0].ndim == 4:

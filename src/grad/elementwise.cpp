@@ -58,7 +58,7 @@ Node atan2_gradient(const Point& p) {
 /// Of the logarithm of a row's sum of exponentials. It shares no node with that sum, which is therefore never stored.
 Node log_total_gradient(const Point& p) {
   const auto spread = [&](const Node& rows) { return ops::broadcast_to("grad", rows, p.a.shape()); };
-  return spread(p.seed) * ops::exp(p.a - spread(p.y));
+  return spread(p.seed) * ops::exp_for(p.a, p.a - spread(p.y));
 }
 
 using Rule = Node (*)(const Point&);

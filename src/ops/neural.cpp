@@ -113,6 +113,11 @@ Node dropout(const Node& x, const Node& noise, double p) {
                  float_type(x.dtype()));
 }
 
+Node exp_for(const Node& shifted, const Node& x) {
+  const bool widened = shifted.is(Op::Sub) && shifted[0].is(Op::Cast) && is_half(shifted[0][0].dtype());
+  return widened ? approximate(Op::Exp, {x}, shifted[0][0].dtype()) : exp(x);
+}
+
 Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignore_index, double label_smoothing) {
   const std::string_view op = "cross_entropy";
   if (!(label_smoothing >= 0 && label_smoothing <= 1)) {
@@ -128,7 +133,7 @@ Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignor
   const Node wide = wide_float(logits);
   const Node greatest = detached(reduce(Op::Max, wide, {classes}));
   const Node shifted = wide - spread(greatest, wide);
-  const Node log_total = named("log_total", log(reduce(Op::Add, exp(shifted), {classes})), {shifted});
+  const Node log_total = named("log_total", log(reduce(Op::Add, exp_for(shifted, shifted), {classes})), {shifted});
   Node loss;
   Node counted = spread(ir::boolean(true), greatest);
   if (soft) {

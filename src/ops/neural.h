@@ -29,4 +29,7 @@ struct Losses {
 };
 Losses cross_entropy(const Node& logits, const Node& targets, std::int64_t ignore_index, double label_smoothing);
 
+/// exp(x), as roughly as the logits allow that `shifted` lowers by their maximum.
+Node exp_for(const Node& shifted, const Node& x);
+
 }  // namespace pellucid::ops

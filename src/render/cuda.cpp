@@ -123,7 +123,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
   }
 
   void print_prefetch(const Node& node) {
-    if (!overlaps_ || node.size() < 3) return;
+    if (node.size() < 3) return;
     line(R"(if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"({} + {}), {});)",
          name(node[0]), name(node[1]), input(fmt::format("{} * {}", name(node[2]), size_of(node[0].dtype()))));
   }

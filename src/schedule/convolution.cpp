@@ -5,6 +5,7 @@
 #include "ops/convolution.h"
 #include "ops/movement.h"
 #include "ops/reduce.h"
+#include "schedule/convolution_unit.h"
 #include "schedule/packing.h"
 
 namespace pellucid::schedule {
@@ -139,6 +140,7 @@ Node lower_convolution(const Node& call, const Target& target) {
   const auto is_empty = [](const Node& x) { return ir::is_constant(product(x.shape()), 0); };
   if (is_empty(call) || is_empty(what.x) || is_empty(what.other))
     return spread(ir::constant(call.dtype(), 0), call.dtype(), call.shape());
+  if (Node gathered = convolve_on_unit(call, target)) return gathered;
   return what.gives_weight ? weight_gradient(call, what, target) : forward(call, what, target);
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/knob.h"
 #include "ir/custom.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
@@ -169,7 +168,7 @@ class Fuser {
   /// Whether a tensor is part of the norm of a vector, which the kernels that multiply by that can each compute.
   [[nodiscard]] bool joins_each_row(const Node& node, const std::vector<Use*>& uses) const {
     const Upstream& facts = upstream_.at(node);
-    if (!launches_cost_ || facts.tiled || facts.norm_cost > kMostNormCost || !knob("K_NORM", 1)) return false;
+    if (!launches_cost_ || facts.tiled || facts.norm_cost > kMostNormCost) return false;
     if (facts.norm_cost == 0 ? !facts.light : facts.closes && upstream_.at(facts.anchor).norm_cost == 0) return false;
     return std::ranges::all_of(uses, [&](const Use* use) {
       return !use->irregular && is_for_every_row(*use->cluster, use->coordinates) &&
@@ -188,7 +187,7 @@ class Fuser {
     const Upstream& facts = upstream_.at(node);
     if (facts.cheap || joins_each_row(node, uses)) return "";
     if (uses.size() > 1 && facts.light && std::ranges::none_of(uses, &Use::repeats)) return "";
-    const bool paired = launches_cost_ && knob("K_ROPE", 1) && uses.size() == 2 && is_small(*uses[0]->cluster) &&
+    const bool paired = launches_cost_ && uses.size() == 2 && is_small(*uses[0]->cluster) &&
                         !(facts.anchor && upstream_.at(facts.anchor).tiled) && are_mirrored(*uses[0], *uses[1]);
     if (uses.size() > 1 && !paired) return "it is used in several places, and storing it costs less than computing it again";
     const Use& use = *uses.front();
@@ -324,7 +323,7 @@ class Fuser {
         coordinates[axis] = position - start;
         use.extra.push_back(gate);
         // In a small kernel, the sums that each row computes in vain cost less than launches for the parts.
-        const bool shared = launches_cost_ && knob("K_ROPE", 1) && parts.size() == 2 && is_small(*use.cluster) && use.cluster->anchor != Anchor::Tiled &&
+        const bool shared = launches_cost_ && parts.size() == 2 && is_small(*use.cluster) && use.cluster->anchor != Anchor::Tiled &&
                             (gate.ranges() & bits_of(use.cluster->columns)) == 0;
         need(use, part, coordinates, {.irregular = !is_constant(gate, 1) && !shared, .gate = gate});
       }

@@ -6,7 +6,6 @@
 #include <bit>
 #include <numeric>
 
-#include "base/knob.h"
 #include "ops/attention.h"
 #include "ops/movement.h"
 #include "pellucid/ir/build.h"
@@ -91,7 +90,7 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
   const int rank = call.rank();
   const Node& keys = call[2].shape()[rank - 2];
   const std::int64_t blocks = std::max<std::int64_t>(typical(product({call.shape().begin(), call.shape().end() - 1})), 1);
-  const auto parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(knob("K_KEYS", 2) * target.processors / blocks, 16))));
+  const auto parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(2 * target.processors / blocks, 16))));
   if (target.max_threads == 1 || !is_constant(call.shape()[rank - 2], 1) || keys.max() <= kManyKeys || parts < 4 || rank + 2 >= kMaxRank)
     return call;
 

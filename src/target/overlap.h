@@ -7,7 +7,7 @@
 namespace pellucid {
 
 /// The feature that lets a launch start while the one before it still runs. It waits for that one before it first reads
-/// or writes global memory, and may prefetch until then.
+/// or writes global memory.
 inline constexpr std::string_view kOverlappedLaunches = "overlapped_launches";
 
 inline bool overlaps_launches(const Target& target) {

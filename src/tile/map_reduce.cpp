@@ -6,7 +6,6 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "base/knob.h"
-#include "target/overlap.h"
 #include "tile/axes.h"
 #include "tile/mirror.h"
 
@@ -239,18 +238,22 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   } else if (const Nodes matrices = matrices_of(rows); !matrices.empty() && vectors >= 2 * target.subgroup) {
     // Rows in one thread share the vector, and its norm.
     const bool shares = rows.paired || std::ranges::any_of(rows.reductions, &Reduction::shared);
-    plan.row_slots = shares && height >= 2 * target.processors ? knob("K_RS", 2) : knob("K_RS1", 1);
-    plan.neighbours = plan.row_slots > 1 ? 1 : 0;
+    plan.row_slots = shares && height >= 2 * target.processors ? 2 : 1;
+    plan.neighbours = rows.paired ? 1 : 0;
     const int loads = rows.paired ? plan.row_slots : plan.row_slots * static_cast<int>(matrices.size());
     const int depth = std::min(slots, std::max(knob("K_LOADS", 4) / loads, 1));
-    plan.column_threads = power_of_two(divide_up(vectors, depth), target.subgroup, std::min(knob("K_CT", 256), threads));
+    plan.column_threads = power_of_two(divide_up(vectors, depth), target.subgroup, threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
-    plan.prefetch = overlaps_launches(target) && knob("K_PRE", 1) ? 1 : 0;
   } else {
     plan.column_threads =
-        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? std::min(target.max_threads, knob("K_LONG", 1024)) : threads);
+        power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
+    // A row too long for registers is read again from the cache. Two blocks on a processor fill each other's pauses.
+    if (rows.stores_columns && vectors > 4 * target.max_threads && height >= 2 * target.processors) {
+      plan.column_threads = std::min(target.max_threads, knob("K_LONG", 512));
+      plan.column_slots = knob("K_LONGS", 2);
+    }
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
   }
   const Layout step = step_layout(plan);
@@ -307,7 +310,6 @@ class Emitter {
                     [&](const Node& first, Edge reached) {
                       row_ = {rows_.row, first, reached};
                       results_.clear();
-                      if (plan_.prefetch != 0) prefetch();
                       for (int pass = 0; results_.size() < rows_.reductions.size(); ++pass) {
                         reduce(pass, true);
                         reduce(pass, false);
@@ -328,25 +330,6 @@ class Emitter {
   /// A gate that differs within a vector is too slow for any but the last piece.
   [[nodiscard]] bool peels(const Node& range) const {
     return target_.vector_arithmetic || known_divisor(range[0]) % plan_.vector != 0;
-  }
-
-  /// Asks for the block's rows of each matrix, so that memory is busy while the launch before this one ends.
-  void prefetch() {
-    constexpr std::int64_t kMostBytes = 32 << 10;
-    NodeSet asked;
-    for (const Node& access : matrices_of(rows_)) {
-      const int unit = target_.vector_bytes / size_of(access.dtype());
-      const Node gate = gate_of(access);
-      if (!is_contiguous(access, rows_.column) || !rows_.column[0].is(Op::Const) || reads_memory(tuple({access[0][1], gate})) || depends_on(gate, rows_.column))
-        continue;
-      const std::int64_t length = std::min(rows_.column[0].number(), kMostBytes / size_of(access.dtype())) / unit * unit;
-      for (int r = 0; r < layout_.extent(0); ++r) {
-        const Places first = builder_.places(rows_.batch) + Places{row_.moved(r), {rows_.column, index(0), Edge::Inside}};
-        const Node offset = simplify(place(access[0][1], first));
-        if (known_divisor(offset) % unit != 0 || !asked.insert(address(access[0][0], offset)).second) continue;
-        builder_.when(place(gate, first) & row_.moved(r).valid(), [&] { builder_.emit(Op::Prefetch, {access[0][0], offset, index(length)}); });
-      }
-    }
   }
 
   void over_columns(const std::function<void(const Place&)>& body) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
@@ -10,8 +11,9 @@ namespace {
 
 using namespace ir;
 
-/// Entries whose owners are found in one go, so that their loads overlap.
-constexpr int kGlance = 8;
+/// A block finds its own entries as the bits of words, and walks those a byte at a time.
+constexpr int kWordBits = 32;
+constexpr int kByteBits = 8;
 
 /// The row that an entry writes, as far as its low bits go. Null if that cannot be told outside a Map.
 Node row_written(const Node& group) {
@@ -20,6 +22,37 @@ Node row_written(const Node& group) {
   const Node row = cast(checks[0][0], DType::Int32);
   return is_signed(checks[0][0].dtype()) ? where(lt(checks[0][0], 0), row + cast(checks[0][1], DType::Int32), row)
                                          : row;
+}
+
+/// Runs `body` for each set bit of the words, in order, with its number.
+void over_bits(Builder& builder, const Node& words, const std::function<void(const Node&)>& body) {
+  builder.loop(words.as<TileInfo>().columns, [&](const Node& number) {
+    const Node word = read(words, 0, number);
+    const auto any_of = [&](const Node& first, int count) {
+      return logical_not(eq(binary(Op::Shr, word, cast(first, DType::UInt32)) & ((1 << count) - 1), 0));
+    };
+    builder.when(logical_not(eq(word, 0)), [&] {
+      builder.loop(kWordBits / kByteBits, [&](const Node& byte) {
+        builder.when(any_of(byte * kByteBits, kByteBits), [&] {
+          builder.loop(kByteBits, [&](const Node& bit) {
+            const Node at = byte * kByteBits + bit;
+            builder.when(any_of(at, 1), [&] { body(number * kWordBits + at); });
+          });
+        });
+      });
+    });
+  });
+}
+
+/// Asks for the run of each operand that starts at `first`, as far as that is whole vectors inside it.
+void prefetch(Builder& builder, const Node& group, const Node& column, const Places& first, int length, const Target& target) {
+  for (const Node& access : accesses_of(group)) {
+    if (!access.is(Op::Load) || !is_contiguous(access, column) || reads_memory(access[0]) || access.size() > 1) continue;
+    const Node offset = simplify(place(access[0][1], first));
+    const int unit = target.vector_bytes / size_of(access.dtype());
+    if (known_divisor(offset) % unit == 0 && length % unit == 0 && known_divisor(column[0]) % length == 0)
+      builder.emit(Op::Prefetch, {access[0][0], offset, index(length)});
+  }
 }
 
 }  // namespace
@@ -57,14 +90,28 @@ Tiled scatter(const Node& kernel, const Target& target) {
   if (plan.rows == 1) {
     builder.loop(entry[0], write_entry);
   } else {
-    builder.loop(ceil_div(entry[0], kGlance), [&](const Node& glance) {
-      Node any = boolean(false);
-      for (int i = 0; i < kGlance; ++i) any = any | is_own(glance * kGlance + i);
-      builder.when(any, [&] {
-        builder.loop(kGlance, [&](const Node& i) {
-          builder.when(is_own(glance * kGlance + i), [&] { write_entry(glance * kGlance + i); });
-        });
+    const int threads = plan.threads();
+    const Node words = builder.shared(DType::UInt32, 1, threads, row_major(1, threads));
+    builder.loop(ceil_div(entry[0], threads * kWordBits), [&](const Node& round) {
+      const Node first = round * (threads * kWordBits);
+      builder.map({.threads = {{1, threads, 1}}}, [&](const Node& /*row*/, const Node& c) {
+        Node word = constant(DType::UInt32, 0);
+        for (int bit = 0; bit < kWordBits; ++bit) {
+          const Node i = first + c * kWordBits + bit;
+          word = word | where(lt(i, entry[0]) & is_own(i), constant(DType::UInt32, std::int64_t{1} << bit), constant(DType::UInt32, 0));
+        }
+        return write(words, 0, c, word);
       });
+      builder.barrier();
+      // The entries of a frequent row wait for each other, so none should also wait for memory.
+      if (target.copy_engine) {
+        over_bits(builder, words, [&](const Node& i) {
+          const Places start{{entry, first + i, Edge::Clamped}, {column, builder.block()[0] * plan.columns, Edge::Inside}};
+          prefetch(builder, group, column, start, plan.columns, target);
+        });
+      }
+      over_bits(builder, words, [&](const Node& i) { write_entry(first + i); });
+      builder.barrier();
     });
   }
   return {.grid = builder.finish(kernel_name("scatter", {entry, column}), plan.threads()), .plan = plan};

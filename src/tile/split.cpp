@@ -46,15 +46,19 @@ ProductSize typical_size(const Contraction& product) {
 /// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
 double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   constexpr double kProductsPerCycle = 2048;
-  constexpr double kElementsPerCycle = 22;
+  // Rows that do not start on a line of the cache take two requests each.
+  const bool aligned = size.n % plan.depth == 0 && size.k % plan.depth == 0;
+  const double elements_per_cycle = aligned ? 25 : 18;
+  // A lone group leaves the unit idle between its products.
+  const double stall = plan.row_threads == 1 ? 1.1 : 1;
   const double area = plan.rows * plan.columns;
   const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
   // Narrow tiles read `a` from shared memory more often for each product.
   const double step =
-      plan.depth * std::max(area / kProductsPerCycle * (1 + 16.0 / plan.columns), loaded / kElementsPerCycle) +
+      plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loaded / elements_per_cycle) +
       loaded / 16;
   const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
-  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 600 : 0);
+  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 1400 : 0);
 }
 
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {

@@ -144,4 +144,4 @@ def test_cross_entropy_stores_nothing_wider_than_its_logits(gpu):
     assert_close(loss, want, 2**-8)
     assert_close(slope, wide.grad, 2**-7)
     # The logits are read and their gradient is written, once each.
-    assert sum(each.bytes for each in launches) < 2.1 * logits.nbytes
+    assert sum(each.bytes for each in launches) < 2.1 * 2 * logits.numel()

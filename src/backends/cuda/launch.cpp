@@ -58,6 +58,7 @@ class Kernel final : public LoadedKernel {
         threads_(static_cast<unsigned>(admitted.program().threads)),
         shared_bytes_(static_cast<unsigned>(admitted.program().local_bytes)),
         waits_(admitted.kernel().source.find(render::kWaitForEarlierLaunches) != std::string::npos),
+        brief_(admitted.program().local_bytes < (64 << 10)),
         formulas_(admitted.symbols()) {
     for (const ir::Node& view : admitted.program().views) views_.push_back(plan_view(view, admitted.program(), empty));
   }
@@ -99,7 +100,7 @@ class Kernel final : public LoadedKernel {
   [[nodiscard]] void* native_handle() const override { return function_; }
 
   /// Whether it waits by itself for the launch before it, and so may start early.
-  [[nodiscard]] bool waits() const { return waits_ && knob("K_PDL", 1); }
+  [[nodiscard]] bool waits() const { return waits_ && (knob("K_PDL", 2) == 1 || (knob("K_PDL", 2) == 2 && brief_)); }
 
   void add_stats(KernelStats& stats) const override {
     stats.registers = attribute(kFunctionRegisters);
@@ -167,7 +168,7 @@ class Kernel final : public LoadedKernel {
     const auto encode_by = [&](const auto& function, auto... shape) {
       return function.pointer(&map, map_type(view.element_bytes), static_cast<std::uint32_t>(rank), start,
                               extents.data(), &strides[1], shape..., steps.data(), kInterleaveNone,
-                              map_swizzle(view.info.swizzle), kPromote128, kFillZeros);
+                              map_swizzle(view.info.swizzle), knob("K_PROMO", kPromote128), kFillZeros);
     };
     // How far the first and the last window start from the two ends of the width, and of the height.
     std::array<int, 2> lower{};
@@ -197,6 +198,7 @@ class Kernel final : public LoadedKernel {
   unsigned threads_;
   unsigned shared_bytes_;
   bool waits_;
+  bool brief_;
   Formulas formulas_;
   std::vector<ViewPlan> views_;
 };
@@ -257,7 +259,7 @@ class Graph final : public NativeGraph {
       const KernelNodeParams parameters = kernels_.back()->parameters(*node.call, arguments_);
       Handle added = nullptr;
       driver.call(driver.cuGraphAddKernelNode, &added, graph_, nullptr, 0, &parameters);
-      const EdgeData edge = kernels_.back()->waits() ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic} : EdgeData{};
+      const EdgeData edge = kernels_.back()->waits() && (nodes_.empty() || kernels_[nodes_.size() - 1]->waits()) ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic} : EdgeData{};
       if (!nodes_.empty()) driver.call(driver.cuGraphAddDependencies, graph_, &nodes_.back(), &added, &edge, 1);
       nodes_.push_back(added);
     }
