@@ -49,8 +49,10 @@ target_link_libraries(pellucid_core PRIVATE $<BUILD_INTERFACE:pellucid_fmt> Thre
 find_path(PELLUCID_VULKAN_HEADERS vulkan/vulkan_core.h HINTS ENV VULKAN_SDK PATH_SUFFIXES include REQUIRED)
 find_path(PELLUCID_SPIRV_HEADERS spirv/unified1/spirv.hpp HINTS ENV VULKAN_SDK PATH_SUFFIXES include REQUIRED)
 file(GLOB PELLUCID_VULKAN_SOURCES src/backends/vulkan/*.cpp src/render/spirv*.cpp)
-set_source_files_properties(${PELLUCID_VULKAN_SOURCES} PROPERTIES
-  INCLUDE_DIRECTORIES "${PELLUCID_VULKAN_HEADERS};${PELLUCID_SPIRV_HEADERS}")
+# Naming one of the compiler's own folders again would change its order of search, which breaks #include_next.
+set(PELLUCID_KHRONOS_FOLDERS ${PELLUCID_VULKAN_HEADERS} ${PELLUCID_SPIRV_HEADERS})
+list(REMOVE_ITEM PELLUCID_KHRONOS_FOLDERS ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+set_source_files_properties(${PELLUCID_VULKAN_SOURCES} PROPERTIES INCLUDE_DIRECTORIES "${PELLUCID_KHRONOS_FOLDERS}")
 
 set_source_files_properties(src/runtime/explain.cpp PROPERTIES COMPILE_DEFINITIONS PELLUCID_VERSION="${PROJECT_VERSION}")
 

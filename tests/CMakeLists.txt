@@ -23,7 +23,7 @@ endif()
 
 target_compile_definitions(test_emulated PRIVATE PELLUCID_METAL_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/emulated/include")
 
-set_source_files_properties(backends/vulkan_test.cpp PROPERTIES INCLUDE_DIRECTORIES ${PELLUCID_VULKAN_HEADERS})
+set_source_files_properties(backends/vulkan_test.cpp PROPERTIES INCLUDE_DIRECTORIES "${PELLUCID_KHRONOS_FOLDERS}")
 
 # The conformance suite also runs on the example back end.
 target_link_libraries(test_runtime PRIVATE toy_backend)
