@@ -1,5 +1,6 @@
 #include "schedule/convolution_unit.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "ir/windows.h"
