@@ -54,8 +54,10 @@ class TileLowering {
         for (Node& source : sources) source = storage_.of(source);
         break;
       case Op::For: return fragments_.around(node, [&] { return lower_inside(node, true); });
-      case Op::Block:
-      case Op::If: return lower_inside(node, repeated);
+      case Op::Block: return lower_inside(node, repeated);
+      case Op::If:
+        sources[0] = with_shared_addresses(node[0]);
+        return lower_inside(node.with_sources(std::move(sources)), repeated);
       default: break;
     }
     return node.with_sources(std::move(sources));
@@ -69,6 +71,13 @@ class TileLowering {
   }
 
  private:
+  /// A condition is the same for a whole block, so the only tiles that it reads are shared ones.
+  [[nodiscard]] Node with_shared_addresses(const Node& condition) const {
+    return transform(condition, [&](const Node& node, Nodes sources) {
+      return node.is(Op::Element) ? storage_.element(node[0], sources[1], sources[2]) : node.with_sources(std::move(sources));
+    });
+  }
+
   Node lower_inside(const Node& node, bool repeated) {
     Nodes sources = node.sources();
     branches_ += node.is(Op::Block) ? 0 : 1;
