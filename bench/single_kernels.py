@@ -59,6 +59,7 @@ def _add_and_norm(norm: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda x, y, weight: (x + y, norm(x + y, weight))
 
 
+_FLOAT32_MATMUL = dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32)
 CASES = {
     "cpu": [
         _matmul(
@@ -80,7 +81,7 @@ CASES = {
         dataclasses.replace(
             _matmul([], lambda rng: tuple(2 * rng.randint(128, 4096) + 1 for _ in range(3))), name="unaligned_matmul", draws=3
         ),
-        dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32),
+        _FLOAT32_MATMUL,
         Case(
             "gelu_linear",
             [(16384, 3072, 768)],
@@ -123,8 +124,6 @@ CASES = {
         Case("transpose", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
 }
-_FLOAT32_MATMUL = dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f32", dtype=torch.float32)
-CASES["cuda"].append(_FLOAT32_MATMUL)
 CASES["vulkan"] = [
     dataclasses.replace(_matmul([(4096,) * 3], _large_product), name="matmul_f16", dtype=torch.float16),
     _FLOAT32_MATMUL,

@@ -279,9 +279,12 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
     builder.emit(Op::Release, {ring});
   });
   factors[1].multiply();
+  // A sum that is stored as part of a vector gets the register bank of its factor, and each of its multiply-adds then
+  // reads that bank twice. Adding a zero, which no compiler may leave out, lets it have any register.
+  const Node zero = constant(row.accumulator, 0);
   write_results(builder, product.group, at.batch, corner(product.m, at.row, plan.rows),
                 corner(product.n, at.column, plan.columns), layout_of(sums), product.result,
-                [&](const Node& r, const Node& c) { return read(sums, r, c); }, {});
+                [&](const Node& r, const Node& c) { return read(sums, r, c) + zero; }, {});
   return builder.finish(product.name(), plan.threads());
 }
 
