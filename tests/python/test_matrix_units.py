@@ -1,5 +1,7 @@
 """Products and attention on the matrix units of subgroup scope. PELLUCID_CUDA_TARGET=sm_80 runs them on Hopper too."""
 
+import itertools
+
 import numpy as np
 import pellucid as pel
 import pytest
@@ -51,6 +53,14 @@ def on_a_unit(chosen):
     return bool(chosen) and "fma" not in chosen
 
 
+def has_matrices(name, dtype):
+    """A Vulkan driver may list no product of that type."""
+    sums = {pel.int8: pel.int32, pel.uint8: pel.uint32}.get(dtype, pel.float32)
+    shapes = itertools.product((8, 16), (8, 16), (8, 16, 32))
+    configs = (pel.MatrixConfig(*shape, dtype, dtype, sums, sums) for shape in shapes)
+    return name != "VULKAN" or any(pel.device(name).matrix_verdict(config).permits for config in configs)
+
+
 def every_layout(a, at, b, bt):
     return a @ b, a @ bt.T, at.T @ b, at.T @ bt.T
 
@@ -58,21 +68,22 @@ def every_layout(a, at, b, bt):
 @pytest.mark.parametrize(
     ("dtype", "m", "n", "k"), [("bfloat16", 40, 72, 200), ("float16", 33, 21, 45), ("float16", 18, 12, 70)]
 )
-def test_products_in_every_layout(unit, dtype, m, n, k):
-    check(unit, dtype, every_layout, every_layout, (m, k), (k, m), (k, n), (n, k))
+def test_products_in_every_layout(any_unit, dtype, m, n, k):
+    check(any_unit, dtype, every_layout, every_layout, (m, k), (k, m), (k, n), (n, k))
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 @pytest.mark.parametrize(("m", "n", "k"), [(48, 32, 160), (19, 23, 37)])
-def test_bytes_are_multiplied_exactly(nvidia, dtype, m, n, k):
+@pytest.mark.parametrize("any_unit", ["interp:sm_80", "interp:vulkan", "cuda", "vulkan"], indirect=True)
+def test_bytes_are_multiplied_exactly(any_unit, dtype, m, n, k):
     rng = np.random.default_rng(k)
     arrays = [rng.integers(0, 256, shape).astype(dtype) for shape in ((m, k), (k, m), (k, n), (n, k))]
-    ours = [pel.asarray(x, device=nvidia) for x in arrays]
+    ours = [pel.asarray(x, device=any_unit) for x in arrays]
     wide = every_layout(*(pel.astype(x, pel.int32) for x in ours))
     for got, want in zip(wide, every_layout(*(x.astype(np.int32) for x in arrays)), strict=True):
         values, used = instructions_of(lambda x: x, got)
         np.testing.assert_array_equal(values, want)
-        assert used == {"mma.sync"}
+        assert on_a_unit(used) or not has_matrices(any_unit, ours[0].dtype)
     np.testing.assert_array_equal((ours[0] @ ours[2]).numpy(), arrays[0] @ arrays[2])
 
 
@@ -155,15 +166,15 @@ def test_attention_and_its_gradients_at_any_length_under_a_bias(nvidia):
         assert_close(result, their_gradients(theirs, q, k, seed), "bfloat16")
 
 
-def test_a_deep_product_is_split_and_keeps_its_epilogue(unit):
+def test_a_deep_product_is_split_and_keeps_its_epilogue(any_unit):
     x, w, bias = draw("float16", (18, 2048), (20, 2048), (20,))
 
     def ours():
-        result = pel.nn.relu(pel.nn.linear(*(upload(each, unit) for each in (x, w, bias))))
+        result = pel.nn.relu(pel.nn.linear(*(upload(each, any_unit) for each in (x, w, bias))))
         assert_close(result, F.linear(x.double(), w.double(), bias.double()).relu(), "float16")
         return result
 
-    assert decided("split", ours) or unit == "CUDA"
+    assert decided("split", ours) or any_unit == "CUDA"
 
 
 def test_two_results_leave_one_product(unit):
@@ -177,12 +188,12 @@ def test_two_results_leave_one_product(unit):
     check(unit, "bfloat16", ours, theirs, (2, 19, 40), (24, 40), (2, 19, 24))
 
 
-def test_a_padded_convolution(unit):
+def test_a_padded_convolution(any_unit):
     x, w = draw("float16", (1, 8, 7, 7), (16, 8, 3, 3))
 
     def ours():
-        result = pel.nn.conv2d(upload(x, unit), upload(w, unit), padding=1)
+        result = pel.nn.conv2d(upload(x, any_unit), upload(w, any_unit), padding=1)
         assert_close(result, F.conv2d(x.double(), w.double(), padding=1), "float16")
         return result
 
-    assert on_a_unit(decided("matrix", ours))
+    assert on_a_unit(decided("matrix", ours)) or not has_matrices(any_unit, pel.float16)
