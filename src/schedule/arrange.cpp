@@ -94,6 +94,9 @@ class Arranger {
   }
 
   Node view(const Node& node) {
+    // Images that arrive with their channels last.
+    if (node.is(Op::Permute) && node[0].is(Op::Param) && node.rank() > 3)
+      return noted(node, ops::inverse(node.as<Ints>()));
     const Order source = order_of(node[0]);
     if (source.empty()) return node;
     if (node.is(Op::Permute))

@@ -6,6 +6,7 @@
 #include "ops/movement.h"
 #include "ops/reduce.h"
 #include "schedule/convolution_unit.h"
+#include "schedule/movement.h"
 #include "schedule/packing.h"
 
 namespace pellucid::schedule {
@@ -107,9 +108,20 @@ std::int64_t parts_of_batch(const Node& batch, const Node& results, const Target
   return std::max<std::int64_t>(parts, 1);
 }
 
+/// Windows as memory with aligned rows. Copying them in this order moves runs of channels, and transposes nothing.
+Node as_matrix(const Node& rows, int unit) {
+  const Node& length = rows.shape().back();
+  const Node whole = pad(rows, rows.rank() - 1, simplify(ir::ceil_div(length, unit) * unit), ir::constant(rows.dtype(), 0));
+  const bool is_copy = whole != rows || product(under_views(rows).shape()) != product(rows.shape());
+  return is_copy ? crop(stored(whole), rows.shape()) : rows;
+}
+
 Node weight_gradient(const Node& call, const Correlation& what, const Target& target) {
   const Node& batch = what.x.shape()[0];
-  const std::int64_t count = parts_of_batch(batch, product(call.shape()), target);
+  const MatrixRow* row = resolve_matrix(target.matrix, what.x.dtype(), what.x.dtype(), call.dtype());
+  // A copy engine needs a plain matrix, whose long sum is split like any other.
+  const bool by_engine = row != nullptr && row->scope == MatrixScope::Group;
+  const std::int64_t count = by_engine ? 1 : parts_of_batch(batch, product(call.shape()), target);
   const Node parts = index(count);
   const Node pixels = product(joined({simplify(batch / count)}, counts_of(what.sweeps)));
   const Node groups = index(what.groups);
@@ -118,7 +130,9 @@ Node weight_gradient(const Node& call, const Correlation& what, const Target& ta
   const Node depth = product(filter);
 
   const Nodes shape{parts, pixels, depth, groups, outputs};
-  const Node windows = unsqueeze(move_axis(reshape(windows_of(what), {parts, pixels, groups, depth}), 2, 3), 4);
+  Node rows = reshape(windows_of(what), {parts, pixels, groups, depth});
+  if (by_engine) rows = as_matrix(rows, target.copy_engine.alignment / size_of(rows.dtype()));
+  const Node windows = unsqueeze(move_axis(rows, 2, 3), 4);
   const Node seeds = reshape(with_contiguous_rows(channels_last(what.other)), with_extent(shape, 2, index(1)));
   Node sums = reduce(Op::Add, spread(windows, call.dtype(), shape) * spread(seeds, call.dtype(), shape), {1});
   sums = stored(sums);
