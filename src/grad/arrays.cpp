@@ -24,13 +24,6 @@ Node spread(const Node& x, const Node& over) { return ops::broadcast_to(kOp, x, 
 Node only_where(const Node& condition, const Node& x) { return ir::where(condition, x, like(x, 0)); }
 Node positions(const Nodes& shape, int axis) { return ir::cast(ops::iota(shape, axis), DType::Int64); }
 
-/// The row-major position of each element among those that differ from it only along `axes`.
-Node position_among(const Nodes& shape, const Ints& axes) {
-  Node position = index(0);
-  for (const std::int64_t axis : axes) position = position * shape[axis] + ops::iota(shape, static_cast<int>(axis));
-  return ir::cast(position, DType::Int64);
-}
-
 Node scatter(Op op, const Node& x, const Node& rows, const Node& values) {
   return {Op::Scatter, x.dtype(), {x, rows, values}, ir::ReduceInfo{op, {}}};
 }
@@ -162,15 +155,6 @@ Node array_gradient(const Node& node, std::size_t source, const Node& seed) {
     case Op::ReduceScatter: return collective_gradient(node, seed);
     default: fail<TypeError>("grad: {} has no gradient", ir::name_of(node.op()));
   }
-}
-
-Node first_maximum_gradient(const Node& call, const Node& seed) {
-  const Node& x = call[1];
-  if (call[0] == x) return seed;
-  const Ints& axes = call[0].as<ir::ReduceInfo>().axes;
-  const Node position = ir::cast(position_among(x.shape(), axes), DType::Int32);
-  const Node first = ops::reduce(Op::Min, ir::where(holds_extreme(x, call), position, like(position, INT32_MAX)), axes);
-  return only_where(eq(position, spread(first, x)), spread(seed, x));
 }
 
 }  // namespace pellucid::gradient

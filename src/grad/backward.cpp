@@ -19,7 +19,7 @@ namespace {
 
 bool has_own_rule(const Node& call) {
   const auto& name = call.as<std::string>();
-  return name == "attention" || name == "convolution" || name == "custom" || name == "first_maximum" ||
+  return name == "attention" || name == "convolution" || name == "custom" || name == "max_pool" ||
          name == "stop_gradient" || has_function_rule(name);
 }
 
@@ -111,7 +111,7 @@ class Backward {
   [[nodiscard]] Nodes joint_gradients(const Node& node, const Node& seed) const {
     if (ops::is_call(node, "attention")) return ops::attention_gradients(node, seed);
     if (ops::is_call(node, "custom")) return custom_rule_(node, seed);
-    if (ops::is_call(node, "first_maximum")) return {{}, first_maximum_gradient(node, seed)};
+    if (ops::is_call(node, "max_pool")) return {{}, ops::max_pool_gradient(node, seed)};
     if (!ops::is_call(node, "convolution")) return {};
     const auto [x, weight] = ops::convolution_gradients(node, seed);
     return {{}, x, weight};

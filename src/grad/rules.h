@@ -20,8 +20,6 @@ Node function_gradient(const Node& call, std::size_t source, const Node& seed);
 
 /// For movement, writes, reductions and scans.
 Node array_gradient(const Node& node, std::size_t source, const Node& seed);
-/// For Call{"first_maximum"}(reduction, its source).
-Node first_maximum_gradient(const Node& call, const Node& seed);
 
 /// `value` at each element of a tensor like `x`.
 Node filled_like(const Node& x, double value);

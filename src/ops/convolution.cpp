@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "ops/contraction.h"
+#include "ops/math.h"
 #include "ops/movement.h"
 #include "ops/promotion.h"
 #include "ops/rebuild.h"
@@ -215,21 +216,32 @@ Sweeps pooling_sweeps(std::string_view op, const Node& x, const Pooling& pooling
   return sweeps_over(op, x, kernel, window, pooling.ceil_mode);
 }
 
-/// Reduces each window of a wide `x`.
-Node pool(Op op, const Node& x, const Sweeps& sweeps) {
-  // [batch, channels, windows..., kernel...]
+/// [batch, channels, windows..., kernel...]
+Node pooling_windows(const Node& x, const Sweeps& sweeps, const Node& fill) {
   const auto count = std::ssize(sweeps);
   Ints order{count + 1, 0};
-  Ints axes;
   for (int i = 0; i < count; ++i) order.push_back(count + 2 + i);
-  for (int i = 0; i < count; ++i) {
-    axes.push_back(std::ssize(order));
-    order.push_back(1 + i);
-  }
-  const Node windows = permute(windows_of(x, sweeps, ir::identity_of(op, x.dtype())), order);
-  Node reduced = reduce(op, windows, axes);
-  if (op == Op::Max) reduced = Node(Op::Call, x.dtype(), {reduced, windows}, std::string("first_maximum"));
-  return reshape(reduced, joined({x.shape()[0], x.shape()[1]}, counts_of(sweeps)));
+  for (int i = 0; i < count; ++i) order.push_back(1 + i);
+  return permute(windows_of(x, sweeps, fill), order);
+}
+
+/// Reduces each of those windows.
+Node over_kernel(Op op, const Node& windows) {
+  const int kept = (windows.rank() + kFirstSpatial) / 2;
+  Ints axes(windows.rank() - kept);
+  std::iota(axes.begin(), axes.end(), kept);
+  return reshape(reduce(op, windows, axes), {windows.shape().begin(), windows.shape().begin() + kept});
+}
+
+/// Reduces each window of a wide `x`.
+Node pool(Op op, const Node& x, const Sweeps& sweeps) {
+  return over_kernel(op, pooling_windows(x, sweeps, ir::identity_of(op, x.dtype())));
+}
+
+/// Repeats each element of an axis.
+Node repeated(const Node& x, int axis, std::int64_t times) {
+  const Node spread = broadcast_to("pool", unsqueeze(x, axis + 1), split_extent(x.shape(), axis, x.shape()[axis], index(times)));
+  return reshape(spread, with_extent(x.shape(), axis, simplify(x.shape()[axis] * times)));
 }
 
 }  // namespace
@@ -265,7 +277,51 @@ Node transposed_convolution(std::string_view op, const Node& x, const Node& weig
 }
 
 Node max_pool(std::string_view op, const Node& x, const Pooling& pooling) {
-  return convert(pool(Op::Max, widen(x), pooling_sweeps(op, x, pooling)), x.dtype());
+  const Sweeps sweeps = pooling_sweeps(op, x, pooling);
+  const Node wide = widen(x);
+  Nodes sources{pool(Op::Max, wide, sweeps), wide};
+  for (const Sweep& sweep : sweeps)
+    sources.insert(sources.end(), {index(sweep.stride), index(sweep.dilation), sweep.before, sweep.kernel});
+  return convert(Node(Op::Call, wide.dtype(), std::move(sources), std::string("max_pool")), x.dtype());
+}
+
+// Each element looks at the few windows that hold it, so nothing larger than `x` is stored.
+Node max_pool_gradient(const Node& call, const Node& seed) {
+  const Node& x = call[1];
+  const int axes = x.rank() - kFirstSpatial;
+  Sweeps sweeps;
+  for (int axis = kFirstSpatial, at = 2; axis < x.rank(); ++axis, at += 4)
+    sweeps.push_back({call[at].number(), call[at + 1].number(), call[at + 2], call[at + 3], call.shape()[axis]});
+  const Node windows = pooling_windows(x, sweeps, ir::identity_of(Op::Max, x.dtype()));
+
+  // With each window's value repeated `stride` times, those that may hold an element lie that far apart, before it.
+  Sweeps holders;
+  for (int i = 0; i < axes; ++i) {
+    const Sweep& sweep = sweeps[i];
+    const Node count = simplify(ir::ceil_div(sweep.span(), sweep.stride));
+    holders.push_back({1, sweep.stride, simplify((count - 1) * sweep.stride - sweep.before), count, x.shape()[kFirstSpatial + i]});
+  }
+  const auto of_holders = [&](Node each, double fill) {
+    for (int i = 0; i < axes; ++i) each = repeated(each, kFirstSpatial + i, sweeps[i].stride);
+    return pooling_windows(each, holders, ir::constant(each.dtype(), fill));
+  };
+  const Node seeds = of_holders(seed, 0);
+
+  // A place in a window as one number: of each element of a window, and of an element in each of its holders.
+  Node place = index(0);
+  Node own_place = index(0);
+  for (int i = 0; i < axes; ++i) {
+    const Sweep& sweep = sweeps[i];
+    const Node radix = simplify(holders[i].kernel * sweep.stride);
+    place = place * radix + iota(windows.shape(), x.rank() + i) * sweep.dilation;
+    own_place = own_place * radix + (iota(seeds.shape(), kFirstSpatial + i) + sweep.before) % sweep.stride +
+                (simplify(holders[i].kernel - 1) - iota(seeds.shape(), x.rank() + i)) * sweep.stride;
+  }
+  const Node peaks = broadcast_to("pool", reshape(call, joined(call.shape(), Nodes(axes, index(1)))), windows.shape());
+  const Node places = ir::cast(place, DType::Int32);
+  const Node first = over_kernel(Op::Min, ir::where(ir::eq(windows, peaks) | isnan(windows), places, like(places, INT32_MAX)));
+  const Node chosen = ir::eq(of_holders(first, -1), ir::cast(own_place, DType::Int32));
+  return over_kernel(Op::Add, ir::where(chosen, seeds, like(seeds, 0)));
 }
 
 Node average_pool(std::string_view op, const Node& x, const Pooling& pooling) {

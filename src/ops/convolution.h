@@ -28,8 +28,10 @@ Node convolution(std::string_view op, const Node& x, const Node& weight, const N
 /// `weight` is [in, out / groups, kernel...]. The padding is cut from the result, and `output_padding` extends its end.
 Node transposed_convolution(std::string_view op, const Node& x, const Node& weight, const Node& bias,
                             const Window& window, const Ints& output_padding, std::int64_t groups);
-/// Reduces inside Call{"first_maximum"}(definition, windows), whose gradient goes to the first of equal elements.
+/// Reduces inside Call{"max_pool"}(definition, x, the stride, dilation, padding and kernel of each axis).
 Node max_pool(std::string_view op, const Node& x, const Pooling& pooling);
+/// The gradient of the `x` of such a call. It goes to the first of equal elements.
+Node max_pool_gradient(const Node& call, const Node& seed);
 Node average_pool(std::string_view op, const Node& x, const Pooling& pooling);
 
 /// The arguments of Call{"convolution"}(definition, x, other, groups, the stride, dilation and padding of each axis,

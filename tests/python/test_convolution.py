@@ -88,3 +88,16 @@ def test_a_pad_of_zeros_joins_the_convolution_after_it(fill):
     padded = F.pad(F.conv2d(x.double(), first.double()), (2, 1, 0, 1), value=fill)
     assert_close(got, F.conv2d(padded, second.double(), stride=2, padding=(1, 0), groups=16), "float32")
     assert any("concat" in launch.ops for launch in profile) == (fill != 0)
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1, 1), (2, 3, 0, 1), ((3, 2), (1, 2), 1, (2, 3)), (2, 2, 0, 1), (1, 1, 0, 1)])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_the_gradient_of_max_pooling_goes_to_the_first_maximum_and_stores_no_windows(window, ceil_mode):
+    x = torch.randint(3, (2, 3, 8, 9), generator=torch.Generator().manual_seed(0)).float().requires_grad_()
+    y = F.max_pool2d(x, *window, ceil_mode)
+    seed = torch.arange(float(y.numel())).reshape(y.shape)
+    gradient = pel.grad(lambda x, seed: pel.sum(nn.max_pool2d(x, *window, ceil_mode) * seed))
+    with pel.profile() as profile:
+        got = gradient(*(pel.asarray(each.detach(), device="interp:x86-avx2") for each in (x, seed))).numpy()
+    assert got.tolist() == torch.autograd.grad(y, x, seed)[0].tolist()
+    assert len(profile) <= 3 and all(launch.bytes <= 3 * x.nbytes for launch in profile)

@@ -48,3 +48,18 @@ def test_one_product_reads_the_windows_in_place(hopper: str, image, weight, opti
     assert [d.chose for d in decisions if d.site in ("matrix", "operand")] == ["wgmma"]
     want = getattr(F, name)(torch.from_numpy(x).double(), torch.from_numpy(w).double(), **options)
     np.testing.assert_array_equal(got, want.numpy())
+
+
+@pytest.mark.parametrize(("image", "weight", "options"), [CASES[i] for i in (1, 4, 6)])
+def test_the_gradient_of_the_weight_runs_on_the_unit(hopper: str, image, weight, options) -> None:
+    rng = np.random.default_rng(0)
+    x, w = (torch.from_numpy(rng.integers(-2, 3, shape)).double().requires_grad_() for shape in (image, weight))
+    y = F.conv2d(x, w, **options)
+    seed = torch.from_numpy(rng.integers(-2, 3, y.shape)).double()
+    ours = [pel.asarray(each.detach().half(), device=hopper) for each in (w, x, seed)]
+    pel.record_decisions()
+    got = pel.grad(lambda w, x, seed: pel.sum(pel.nn.conv2d(x, w, **options) * seed))(*ours).numpy()
+    decisions = pel.decisions()
+    pel.stop_recording_decisions()
+    assert [d.chose for d in decisions if d.site in ("matrix", "operand")] == ["wgmma"]
+    np.testing.assert_array_equal(got, torch.autograd.grad(y, w, seed)[0].numpy())
