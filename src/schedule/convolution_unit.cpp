@@ -106,8 +106,11 @@ Node convolve_on_unit(const Node& call, const Target& target) {
   const Node filters = ops::reshape(
       with_contiguous_rows(ops::reshape(operands.filters, {outputs, product({shape.begin() + 4, shape.end()})})),
       operands.filters.shape());
-  const Node terms = ops::broadcast_to("convolution", windows, shape) *
-                     ops::broadcast_to("convolution", cast(filters, call.dtype()), shape);
+  Node terms = ops::broadcast_to("convolution", windows, shape) *
+               ops::broadcast_to("convolution", cast(filters, call.dtype()), shape);
+  // With one tap at every element, it is a product like any other.
+  if (std::ranges::any_of(*sweeps, [](const WindowSweep& x) { return x.taps > 1 || x.stride > 1 || x.before != 0; }))
+    terms = laid_out(terms);
   const Node sums = ops::reshape(ops::reduce(Op::Add, terms, {4, 5, 6}), {shape.begin(), shape.begin() + 4});
   return ops::reshape(ops::permute(sums, {0, 3, 1, 2}), call.shape());
 }

@@ -162,6 +162,8 @@ class Fuser {
     if (!upstream_.at(anchor).tiled)
       return columns_for(anchor, use) ? "" : "its reduction does not run along the rows of the kernel that uses it";
     if (use.cluster->anchor != Anchor::None) return "the kernel that uses it has a reduction of its own";
+    if (upstream_.at(anchor).frees && upstream_.at(use.cluster->root()).depth > upstream_.at(anchor).depth)
+      return "the kernel that uses it runs much later, and its large operands would live until then";
     return use.spine != nullptr ? "" : "it is not used element by element";
   }
 

@@ -18,6 +18,10 @@ Node stored(const Node& x) {
 
 bool is_stored(const Node& node) { return ops::is_call(node, "stored"); }
 
+Node laid_out(const Node& terms) { return {Op::Call, terms.type(), {terms}, std::string("laid_out")}; }
+
+bool is_laid_out(const Node& node) { return ops::is_call(node, "laid_out"); }
+
 const Node& under_views(const Node& x) {
   const Node* at = &x;
   while (is_view(*at)) at = &(*at)[0];

@@ -10,6 +10,10 @@ namespace pellucid::schedule {
 ir::Node stored(const ir::Node& x);
 bool is_stored(const ir::Node& node);
 
+/// Call{"laid_out"}(terms): the terms of a product whose operands are already as its kernel needs them.
+ir::Node laid_out(const ir::Node& terms);
+bool is_laid_out(const ir::Node& node);
+
 /// The tensor below a chain of views.
 const ir::Node& under_views(const ir::Node& x);
 

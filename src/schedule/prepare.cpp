@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "base/knob.h"
 #include "ops/attention.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
@@ -49,6 +50,7 @@ class Preparer {
       return rewritten;
     });
     result_.launches_cost = target_.max_threads > 1;
+    result_.rounds_products = bool{target_.copy_engine} && knob("K_KEEP", 1);
     result_.max_buffers = target_.max_buffers;
     return std::move(result_);
   }
@@ -64,10 +66,12 @@ class Preparer {
     if (node.is(Op::Device))
       fail<ValueError>("compile: a graph lies on one device, and cannot place a tensor on {}", node.as<std::string>());
     if (is_stored(node)) result_.stored.insert(node[0]);
+    if (is_laid_out(node)) laid_out_.insert(node[0]);
     if (node.is(Op::Call)) return ops::streamed_kind(node) ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
     if (!node.is(Op::Reduce)) return node;
     if (node.shape() == node[0].shape()) return node[0];
+    if (laid_out_.contains(node[0])) return node;
     return is_contraction(node, varying_) ? contraction(node) : split_reduction(node, target_, result_);
   }
 
@@ -277,6 +281,7 @@ class Preparer {
   bool searches_;
   Prepared result_;
   NodeMap<AxisSet> varying_;
+  NodeSet laid_out_;
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ struct Prepared {
   ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one of the same value in the given graph.
   std::vector<Decision> decisions;
   int max_buffers = 0;  ///< As in the Target.
+  bool rounds_products = false;  ///< An epilogue overlaps the next tile only if it starts by rounding the sum.
   bool launches_cost = false;  ///< A launch takes longer than a little redundant work in each block.
 };
 

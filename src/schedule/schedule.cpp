@@ -39,7 +39,8 @@ Node reduction(Op op, const Node& value, const Nodes& ranges) {
 /// Builds the kernel of one cluster.
 class Emitter {
  public:
-  explicit Emitter(Rewriter& simplify) : simplify_(simplify) {}
+  explicit Emitter(Rewriter& simplify, bool rounds_products = false)
+      : simplify_(simplify), rounds_products_(rounds_products) {}
 
   Step emit(const Cluster& cluster) {
     for (auto use = cluster.uses.rbegin(); use != cluster.uses.rend(); ++use) {
@@ -118,10 +119,20 @@ class Emitter {
     return widen(load(address(buffer(use.tensor), flatten(use.coordinates, use.tensor.shape())), use.gate));
   }
 
+  /// Whether a Narrow stays in the kernel. It must see each use after its operands.
+  bool is_first_rounding(const Use& use) {
+    if (!rounds_products_ || use.cluster->anchor != Cluster::Anchor::Tiled) return false;
+    const auto is_unrounded = [&](const Use* operand) { return unrounded_.contains(operand->tensor); };
+    if (!use.tensor.is(Op::Reduce) && std::ranges::none_of(use.operands, is_unrounded)) return false;
+    if (!is_half(use.tensor.dtype())) unrounded_.insert(use.tensor);
+    return use.tensor.is(Op::Narrow);
+  }
+
   Node compute(const Use& use) {
     const Node& node = use.tensor;
     Nodes values;
     for (const Use* operand : use.operands) values.push_back(value_of(*operand));
+    if (is_first_rounding(use)) return widen(cast(values[0], node.dtype()));
     switch (node.op()) {
       case Op::Const:
       case Op::Symbol: return widen(node);
@@ -189,6 +200,8 @@ class Emitter {
   }
 
   Rewriter& simplify_;
+  bool rounds_products_;
+  NodeSet unrounded_;  ///< A product, and what follows from it before its first rounding.
   Step step_;
   NodeMap<Node> buffers_;
   std::unordered_map<const Use*, Node> values_;
@@ -239,7 +252,7 @@ Schedule schedule(const Prepared& graph, const std::vector<int>& donated) {
       add_custom(*cluster, simplify, result);
       continue;
     }
-    Emitter emitter(simplify);
+    Emitter emitter(simplify, graph.rounds_products);
     if (cluster->in_place) {
       result.overwrites.emplace(root, root[0]);
       emitter.share_slot(root, root[0]);

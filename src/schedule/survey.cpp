@@ -63,6 +63,16 @@ int norm_cost_of(const Node& node, const NodeMap<Upstream>& known) {
   return std::min(cost + (single ? 0 : operations_of(node)), kMostNormCost + 1);
 }
 
+bool frees_operands(const Node& product, const NodeMap<Upstream>& known) {
+  constexpr double kMany = 8;
+  double bytes = 0;
+  for (Node factor : product[0].sources()) {
+    while (is_free(factor) && !operands_of(factor).empty()) factor = Node(factor[0]);
+    if (known.at(factor).depth > 0) bytes += bytes_of(factor);
+  }
+  return bytes >= kMany * bytes_of(product);
+}
+
 bool is_elementwise(const Node& node) { return is_arithmetic(node.op()) || (is_view(node) && is_invertible(node)); }
 
 /// Follows each reduction through the elementwise ops after it, counting the edges that still leave that region.
@@ -185,6 +195,9 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
     Upstream facts{.varying = varying_axes(node, varying)};
     varying.emplace(node, facts.varying);
     facts.tiled = node.is(Op::Call) || is_contraction(node, varying);
+    for (const Node& operand : operands_of(node)) facts.depth = std::max(facts.depth, known.at(operand).depth);
+    facts.depth += facts.tiled ? 1 : 0;
+    facts.frees = facts.tiled && node.is(Op::Reduce) && frees_operands(node, known);
     regions.visit(node, facts, known);
     facts.norm_cost = norm_cost_of(node, known);
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -13,16 +14,31 @@ namespace {
 
 using namespace ir;
 
-/// What a thread of a matrix group has for sums and loaded values, beside its addresses.
+/// What a thread of a matrix group has for sums and loaded values, beside its addresses, and beside those and a
+/// piece of an epilogue.
 constexpr int kTileRegisters = 192;
+constexpr int kRegistersBesidePiece = 208;
+/// A piece of an epilogue that takes about as long as a step of the next tile, and the steps that its loads need.
+constexpr int kPieceColumns = 32;
+constexpr int kStepsToLoad = 2;
 
-Plans alternatives(const ProductSize& size, const MatrixRow& row, const Target& target) {
-  Plans plans = plans_for_groups(size, row, target);
-  for (const Plan& base : Plans(plans)) {
-    const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}}, [](Plan&) { return true; });
-    plans.insert(plans.end(), near.begin(), near.end());
+/// An epilogue that starts by rounding its sum to 16 bits, so that a tile's results can wait in half the registers.
+struct Rounded {
+  Node value;     ///< Of the sum, and at most of one value for each row or column.
+  Node stand_in;  ///< For that value, in the group.
+  Node group;
+};
+
+std::optional<Rounded> find_rounding(const Contraction& product) {
+  const auto uses_sum = [&](const Node& x) { return std::ranges::count(find_all(x, Op::Symbol), product.result) != 0; };
+  const auto is_matrix = [&](const Node& x) { return depends_on(x, product.m) && depends_on(x, product.n); };
+  for (const Node& value : find_all(product.group, Op::Cast)) {
+    if (size_of(value.dtype()) != 2 || !uses_sum(value)) continue;
+    if (std::ranges::any_of(find_all(value, Op::Load), is_matrix)) break;
+    const Node held = stand_in(1, value.dtype());
+    if (const Node rest = substitute(product.group, {{value, held}}); !uses_sum(rest)) return Rounded{value, held, rest};
   }
-  return plans;
+  return std::nullopt;
 }
 
 /// One side of the product, and where a step of it is staged.
@@ -31,6 +47,7 @@ struct Side {
   Node tile;
 };
 
+/// Blocks persist, so that a tile's first loads run under the epilogue of the tile before.
 class Emitter {
  public:
   Emitter(const Shares& shares, const Plan& plan, const MatrixRow& row, const Target& target)
@@ -39,45 +56,71 @@ class Emitter {
         plan_(plan),
         row_(row),
         target_(target),
-        tile_rows_(simplify(ceil_div(product_.m[0], plan.rows * plan.cluster))),
-        tile_columns_(simplify(ceil_div(product_.n[0], plan.columns))),
-        units_(simplify(ir::product(extents_of(product_.batch)) * tile_rows_ * tile_columns_)),
-        clusters_(simplify(minimum(units_, std::max(target.processors / plan.cluster, 1)))),
+        grid_(product_, plan),
+        clusters_(simplify(minimum(grid_.units, std::max(target.processors / plan.cluster, 1)))),
         builder_({clusters_, index(plan.cluster)}),
         ring_(builder_.ring(plan.stages)),
         a_(make_side(product_.a, product_.m, plan.rows)),
-        b_(make_side(product_.b, product_.n, plan.columns)) {}
+        b_(make_side(product_.b, product_.n, plan.columns)),
+        layout_(accumulator_layout(row, plan.row_threads, plan.columns)),
+        sums_(builder_.registers(row.accumulator, layout_)) {}
 
-  Node build() {
-    const Node accumulator =
-        builder_.registers(row_.accumulator, accumulator_layout(row_, plan_.row_threads, plan_.columns));
-    // Blocks persist, so that one tile's loads run under the epilogue of the tile before.
-    builder_.share_out(units_, [&](const Node& unit) {
-      locate(unit);
-      Epilogue epilogue(builder_, product_.group, batch_, corner(product_.m, row_start_, plan_.rows * plan_.cluster),
-                        corner(product_.n, column_start_, plan_.columns), layout_of(accumulator), target_.copy_engine);
-      epilogue.load_early(kTileRegisters - layout_of(accumulator).slot_count());
-      builder_.loop(maximum(ceil_div(place(shares_.length, batch_), plan_.depth), 1), [&](const Node& step) {
-        const Node k_start = place(shares_.first, batch_) + step * plan_.depth;
-        const Node fill = builder_.capture([&] {
-          stage(a_, row_start_, k_start, 1);
-          stage(b_, column_start_, k_start, plan_.cluster);
-        });
-        builder_.emit(Op::Produce, {ring_, fill});
-        builder_.emit(Op::Consume, {ring_});
-        multiply(accumulator, step);
-      });
-      builder_.emit(Op::MmaWait, {accumulator}, std::int64_t{0});
-      builder_.emit(Op::Release, {ring_});
-      epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(accumulator, r, c); }}});
+  Node build_in_turn() {
+    builder_.share_out(grid_.units, [&](const Node& unit) {
+      const Position at = grid_.locate(unit, builder_.block()[1]);
+      Epilogue epilogue = make_epilogue(product_.group, at, 0);
+      epilogue.load_early(kTileRegisters - layout_.slot_count());
+      multiply_from(0, at);
+      finish_sums();
+      epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(sums_, r, c); }}});
     });
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
   }
 
+  /// Each tile's results are rounded and held, and written a piece at a time while the unit multiplies the next tile.
+  /// The first tile and the last epilogue have code of their own: under a branch, no register of a piece would die.
+  Node build_overlapped(const Rounded& rounded) {
+    const Node held = builder_.registers(rounded.value.dtype(), layout_);
+    const Results results{{rounded.stand_in, [&](const Node& r, const Node& c) { return read(held, r, c); }}};
+    const Node takers = simplify(maximum(clusters_, 1));
+    const Node last = simplify(maximum(ceil_div(grid_.units - builder_.block()[0], takers) - 1, 0));
+    const auto position = [&](const Node& round) {
+      return grid_.locate(minimum(builder_.block()[0] + round * takers, maximum(grid_.units - 1, 0)),
+                          builder_.block()[1]);
+    };
+    const int held_registers = layout_.slot_count() / 2;
+
+    multiply_from(0, position(index(0)));
+    hold(rounded.value, held, position(index(0)));
+    builder_.loop(last, [&](const Node& round) {
+      const Position next = position(round + 1);
+      Epilogue epilogue = make_epilogue(rounded.group, position(round), kPieceColumns);
+      const int certain = static_cast<int>(std::min<std::int64_t>(steps(next).min(), kStepsToLoad + epilogue.pieces()));
+      multiply(next, index(0));
+      const bool loads = epilogue.load_early(kRegistersBesidePiece - layout_.slot_count() - held_registers);
+      const int first = loads ? std::min(kStepsToLoad, certain / 2) : 0;
+      const int end = std::min(certain, first + epilogue.pieces());
+      for (int step = 0; step < end; ++step) {
+        if (step > 0) multiply(next, index(step));
+        epilogue.write_up_to(epilogue.pieces() * (step + 1 - first) / (end - first), results);
+      }
+      multiply_from(end, next);
+      hold(rounded.value, held, next);
+    });
+    Epilogue epilogue = make_epilogue(rounded.group, position(last), 0);
+    epilogue.load_early(kTileRegisters - held_registers);
+    epilogue.write(results);
+    return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
+  }
+
  private:
+  using Position = TileGrid::Position;
+
   static Place corner(const Node& range, const Node& start, int size) {
     return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
   }
+  [[nodiscard]] Place row_of(const Position& at) const { return corner(product_.m, at.row, plan_.rows * plan_.cluster); }
+  [[nodiscard]] Place column_of(const Position& at) const { return corner(product_.n, at.column, plan_.columns); }
 
   Side make_side(const Node& value, const Node& range, int extent) {
     const StridedView view = find_view(value, product_.batch, range, product_.k, target_.copy_engine).value();
@@ -85,34 +128,58 @@ class Emitter {
     return {view, swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_)};
   }
 
-  /// Finds a unit's place: each matrix is walked in bands of tile rows, and each band column by column.
-  void locate(const Node& unit) {
-    const Node rows = maximum(tile_rows_, 1);
-    const Node columns = maximum(tile_columns_, 1);
-    Nodes extents = extents_of(product_.batch);
-    extents.push_back(rows * columns);
-    const Nodes at = unflatten(unit, extents);
-    batch_ = inside(product_.batch, at);
-    const Node first = at.back() / (columns * plan_.band) * plan_.band;
-    const Node within = at.back() % (columns * plan_.band);
-    const Node height = Span(tile_rows_, plan_.band, first / plan_.band).length;
-    // The last step only tells the simplifier what is true already.
-    const auto bounded = [](const Node& x, const Node& extent) { return minimum(x, extent - 1); };
-    row_start_ = simplify((bounded(first + within % height, rows) * plan_.cluster + builder_.block()[1]) * plan_.rows);
-    column_start_ = simplify(bounded(within / height, columns) * plan_.columns);
+  Epilogue make_epilogue(const Node& group, const Position& at, int piece_columns) {
+    return {builder_, group, at.batch, row_of(at), column_of(at), layout_, target_.copy_engine, piece_columns};
   }
 
-  void stage(const Side& side, const Node& start, const Node& k_start, int sharers) {
-    builder_.emit(Op::CopyIn, {side.tile, side.view.view, side.view.origin(batch_, start, k_start)},
-                  std::int64_t{sharers});
+  [[nodiscard]] Node steps(const Position& at) const {
+    return simplify(maximum(ceil_div(place(shares_.length, at.batch), plan_.depth), 1));
   }
 
-  void multiply(const Node& accumulator, const Node& step) {
-    builder_.emit(Op::Mma, {accumulator, a_.tile, b_.tile, lt(0, step)},
+  void multiply_from(int first, const Position& at) {
+    builder_.loop(steps(at) - first, [&](const Node& step) { multiply(at, simplify(step + first)); });
+  }
+
+  void multiply(const Position& at, const Node& step) {
+    const Node k_start = place(shares_.first, at.batch) + step * plan_.depth;
+    const auto stage = [&](const Side& side, const Node& start, std::int64_t sharers) {
+      return statement(Op::CopyIn, {side.tile, side.view.view, side.view.origin(at.batch, start, k_start)}, sharers);
+    };
+    builder_.emit(Op::Produce, {ring_, statement(Op::Block, {stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)})});
+    builder_.emit(Op::Consume, {ring_});
+    builder_.emit(Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
                   MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view.transposed, b_.view.transposed});
     // One product stays in flight, so it is the stage before that has been read.
     builder_.emit(Op::MmaWait, {}, std::int64_t{1});
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
+  }
+
+  void finish_sums() {
+    builder_.emit(Op::MmaWait, {sums_}, std::int64_t{0});
+    builder_.emit(Op::Release, {ring_});
+  }
+
+  /// One value for each column, such as a bias, is loaded under the last product, while `held` has room for it.
+  void hold(const Node& value, const Node& held, const Position& at) {
+    const auto placed = [&](const Node& x, const Node& r, const Node& c, const NodeMap<Node>& values) {
+      return place(x, at.batch + Places{row_of(at).moved(r), column_of(at).moved(c)}, values);
+    };
+    const Nodes loads = find_all(value, Op::Load);
+    const auto bias = std::ranges::find_if(loads, [&](const Node& access) {
+      return access.size() == 1 && !reads_memory(access[0]) && is_contiguous(access, product_.n) &&
+             size_of(access.dtype()) >= 2 && size_of(access.dtype()) <= 4;
+    });
+    Node biases;
+    if (bias != loads.end()) {
+      biases = builder_.tabulate(bias->dtype(), layout_.reduced(0),
+                                 [&](const Node& r, const Node& c) { return placed(*bias, r, c, {}); });
+    }
+    finish_sums();
+    builder_.assign(held, [&](const Node& r, const Node& c) {
+      NodeMap<Node> values{{product_.result, read(sums_, r, c)}};
+      if (biases) values.emplace(*bias, read(biases, 0, c));
+      return placed(value, r, c, values);
+    });
   }
 
   const Shares& shares_;
@@ -120,17 +187,14 @@ class Emitter {
   const Plan& plan_;
   const MatrixRow& row_;
   const Target& target_;
-  Node tile_rows_;  ///< Of a cluster's tiles, which lie one above the other and share their columns of `b`.
-  Node tile_columns_;
-  Node units_;
+  TileGrid grid_;
   Node clusters_;
   Builder builder_;
   Node ring_;
   Side a_;
   Side b_;
-  Places batch_;
-  Node row_start_;
-  Node column_start_;
+  Layout layout_;
+  Node sums_;
 };
 
 }  // namespace
@@ -138,10 +202,19 @@ class Emitter {
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target,
                         const Planner& planner) {
   const ProductSize size = typical_size(product);
-  const Plan plan =
-      planner.choose(plans_for_groups(size, row, target).front(), [&] { return alternatives(size, row, target); });
   const Shares shares = shares_of(product);
-  return {.grid = Emitter(shares, plan, row, target).build(), .plan = plan};
+  const std::optional<Rounded> rounded = find_rounding(shares.product);
+  Plans plans = plans_for_groups(size, row, target);
+  for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors && knob("K_OVERLAP", 1) ? 1 : 0;
+  const Plan plan = planner.choose(plans.front(), [&] {
+    for (const Plan& base : Plans(plans)) {
+      const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
+      plans.insert(plans.end(), near.begin(), near.end());
+    }
+    return plans;
+  });
+  Emitter emitter(shares, plan, row, target);
+  return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(), .plan = plan};
 }
 
 }  // namespace pellucid::tile

@@ -11,14 +11,14 @@ namespace pellucid::tile {
 
 using namespace ir;
 
-Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place column, Layout layout,
-                   const CopyEngine& engine)
+Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place column, const Layout& layout,
+                   const CopyEngine& engine, int piece_columns)
     : builder_(builder),
       group_(std::move(group)),
       batch_(std::move(batch)),
       row_(std::move(row)),
       column_(std::move(column)),
-      strip_(std::move(layout)) {
+      strip_(layout) {
   Nodes batch_ranges;
   for (const Place& each : batch_) batch_ranges.push_back(each.range);
   int widest = 1;
@@ -33,67 +33,73 @@ Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place 
       direct_.push_back(output);
     }
   }
-  if (copied_.empty()) return;
   // A strip of columns at a time, so that its copy runs while the next strip is computed.
-  const int columns = strip_.extent(1);
-  strip_ = strip_.sliced(1, std::gcd(engine.swizzle / widest, columns));
-  strips_ = columns / strip_.extent(1);
+  if (!copied_.empty()) strip_ = layout.sliced(1, std::gcd(engine.swizzle / widest, layout.extent(1)));
+  piece_ = piece_columns == 0 ? strip_ : strip_.sliced(1, std::gcd(piece_columns, strip_.extent(1)));
+  pieces_ = layout.extent(1) / piece_.extent(1);
 }
 
 Node Epilogue::at(const Node& expression, const Node& r, const Node& c, const NodeMap<Node>& values) const {
   return place(expression, batch_ + Places{row_.moved(r), column_.moved(c)}, values);
 }
 
-void Epilogue::load_early(int registers) {
-  int bytes = 0;
+bool Epilogue::load_early(int registers) {
   for (const Node& access : toposort(group_, [](const Node& node) { return !node.is(Op::Load); })) {
     if (!access.is(Op::Load) || access.size() > 1 || reads_memory(access[0]) || size_of(access.dtype()) < 2) continue;
     const bool from_result = std::ranges::any_of(find_all(access, Op::Symbol), is_stand_in);
     if (from_result || !depends_on(access, row_.range) || !is_contiguous(access, column_.range)) continue;
     loads_.push_back(access);
-    bytes += strip_.slot_count() * size_of(access.dtype());
+    load_bytes_ += piece_.slot_count() * size_of(access.dtype());
   }
-  ahead_ = bytes == 0 ? 0 : 4 * registers / bytes;
-  if (ahead_ == 0) loads_.clear();
-  load_up_to(ahead_);
+  spare_bytes_ = 4 * registers;
+  if (load_bytes_ > spare_bytes_) loads_.clear();
+  load_ahead();
+  return !loads_.empty();
 }
 
-void Epilogue::load_up_to(int strips) {
-  while (std::ssize(loaded_) < std::min(strips, strips_)) {
-    const int first = static_cast<int>(loaded_.size()) * strip_.extent(1);
+void Epilogue::load_ahead() {
+  for (; !loads_.empty() && std::ssize(loaded_) < pieces_ && spare_bytes_ >= load_bytes_; spare_bytes_ -= load_bytes_) {
+    const int first = static_cast<int>(loaded_.size()) * piece_.extent(1);
     Nodes& tiles = loaded_.emplace_back();
     for (const Node& access : loads_) {
-      tiles.push_back(builder_.tabulate(access.dtype(), strip_,
+      tiles.push_back(builder_.tabulate(access.dtype(), piece_,
                                         [&](const Node& r, const Node& c) { return at(access, r, c + first, {}); }));
     }
   }
 }
 
-void Epilogue::write_strip(int strip, const Results& results) {
-  const int first = strip * strip_.extent(1);
-  Nodes tiles;
-  builder_.map(strip_, [&](const Node& r, const Node& c) {
-    const Node column = first == 0 ? c : c + first;
+void Epilogue::write_piece(const Results& results) {
+  const int first = written_ * piece_.extent(1);
+  const int within = first % strip_.extent(1);
+  if (within == 0) {
+    strips_.clear();
+    for (const auto& [stored, view] : copied_) strips_.push_back(builder_.registers(stored.dtype(), strip_));
+  }
+  const auto moved = [](const Node& c, int by) { return by == 0 ? c : c + by; };
+  builder_.map(piece_, [&](const Node& r, const Node& c) {
+    const Node column = moved(c, first);
     NodeMap<Node> values;
     for (const auto& [result, value] : results) values.emplace(result, value(r, column));
-    for (std::size_t i = 0; i < loads_.size(); ++i) values.emplace(loads_[i], read(loaded_[strip][i], r, c));
+    for (std::size_t i = 0; i < loads_.size(); ++i) values.emplace(loads_[i], read(loaded_[written_][i], r, c));
     Nodes stores = at(statement(Op::Group, direct_), r, column, values).sources();
-    for (const auto& [stored, view] : copied_) {
-      tiles.push_back(builder_.registers(stored.dtype(), strip_));
-      stores.push_back(tile::write(tiles.back(), r, c, at(stored, r, column, values)));
-    }
+    for (std::size_t i = 0; i < copied_.size(); ++i)
+      stores.push_back(tile::write(strips_[i], r, moved(c, within), at(copied_[i].first, r, column, values)));
     return statement(Op::Group, stores);
   });
-  for (std::size_t i = 0; i < tiles.size(); ++i) {
+  if (within + piece_.extent(1) < strip_.extent(1)) return;
+  for (std::size_t i = 0; i < copied_.size(); ++i) {
     const StridedView& view = copied_[i].second;
-    builder_.emit(Op::CopyOut, {tiles[i], view.view, view.origin(batch_, row_.coordinate, column_.coordinate + first)});
+    builder_.emit(Op::CopyOut,
+                  {strips_[i], view.view, view.origin(batch_, row_.coordinate, column_.coordinate + (first - within))});
   }
 }
 
-void Epilogue::write(const Results& results) {
-  for (int strip = 0; strip < strips_; ++strip) {
-    write_strip(strip, results);
-    load_up_to(ahead_ + 2 * (strip + 1));
+void Epilogue::write_up_to(int end, const Results& results) {
+  for (; written_ < end; ++written_) {
+    write_piece(results);
+    // Its loads are done with, and so are its results, of at least two bytes each.
+    spare_bytes_ += load_bytes_ + 2 * piece_.slot_count();
+    load_ahead();
   }
 }
 

@@ -12,31 +12,40 @@ using Results = std::vector<std::pair<Node, MapBody>>;
 /// Stores go through the copy engine where it can take them.
 class Epilogue {
  public:
-  Epilogue(Builder& builder, Node group, Places batch, Place row, Place column, Layout layout,
-           const CopyEngine& engine);
+  /// The work comes in pieces, whose columns divide `piece_columns` if that is given.
+  Epilogue(Builder& builder, Node group, Places batch, Place row, Place column, const Layout& layout,
+           const CopyEngine& engine, int piece_columns = 0);
 
-  /// Starts the loads of as many strips as fit in that many spare registers, so that they arrive while the results
-  /// are still being summed. From then on, each strip that is done makes room for the loads of later ones.
-  void load_early(int registers);
-  void write(const Results& results);
+  /// Starts the loads of as many pieces as fit in that many spare registers, so that they arrive while the unit
+  /// multiplies. From then on, each piece that is done makes room for the loads of later ones. False if there are none.
+  bool load_early(int registers);
+
+  [[nodiscard]] int pieces() const { return pieces_; }
+  /// Writes the pieces before `end` that are not yet written.
+  void write_up_to(int end, const Results& results);
+  void write(const Results& results) { write_up_to(pieces_, results); }
 
  private:
   [[nodiscard]] Node at(const Node& expression, const Node& r, const Node& c, const ir::NodeMap<Node>& values) const;
-  void load_up_to(int strips);
-  void write_strip(int strip, const Results& results);
+  void load_ahead();
+  void write_piece(const Results& results);
 
   Builder& builder_;
   Node group_;
   Places batch_;
   Place row_;
   Place column_;
-  Layout strip_;
-  int strips_ = 1;
+  Layout strip_;  ///< What one copy takes.
+  Layout piece_;
+  int pieces_ = 1;
+  int written_ = 0;
   Nodes direct_;
   std::vector<std::pair<Node, StridedView>> copied_;
+  Nodes strips_;               ///< The tiles of those, for the strip in progress.
   Nodes loads_;                ///< Those that differ in each row and column.
-  std::vector<Nodes> loaded_;  ///< Their tiles, for each strip so far.
-  int ahead_ = 0;
+  std::vector<Nodes> loaded_;  ///< Their tiles, for each piece so far.
+  int load_bytes_ = 0;         ///< A thread's, for one piece.
+  int spare_bytes_ = 0;
 };
 
 /// An epilogue with one result, which is written at once.

@@ -101,6 +101,27 @@ def test_a_long_sum_with_few_tiles_is_split(gpu, dtype, depth):
     assert_close(got, (a.double().T @ b.double()).to(dtype), 0)
 
 
+@pytest.mark.parametrize(("depth", "residual"), [(72, False), (392, True)])
+def test_an_epilogue_runs_among_the_products_of_the_next_tile(gpu, depth, residual):
+    x, weight, bias, other = tensors = drawn((137, 20, depth), (137, 120, depth), (120,), (137, 20, 120), dtype=torch.bfloat16)
+
+    def layer(x, weight, bias, other):
+        y = pel.nn.relu(x @ weight.mT + bias)
+        return y + other if residual else y
+
+    got, (launch,), _ = launched(layer, *on(gpu, tensors))
+    assert "overlap" in launch.plan
+    assert_close(got, F.relu(x.float() @ weight.float().mT + bias) + other * residual, 2**-7)
+
+
+def test_the_blocks_of_a_scatter_each_find_their_own_entries(gpu):
+    table, slope = drawn((50, 8), (2100, 8))
+    ids = torch.arange(2100) ** 2 % 50
+    gradient = pel.grad(lambda table, ids, slope: pel.sum(table[ids] * slope))
+    got = gradient(*on(gpu, [table, ids, slope.round()]))
+    assert_close(got, torch.zeros_like(table).index_add(0, ids, slope.round()), 0)
+
+
 def test_a_transpose_in_bands_leaves_no_row_out(gpu):
     (x,) = drawn((24, 712))
     got, launches, _ = launched(lambda x: x.T + 1, *on(gpu, [x]))
@@ -113,10 +134,26 @@ def test_adam_takes_one_launch_for_a_parameter(gpu):
     theirs = torch.tensor(layer.weight.numpy(), requires_grad=True)
     (theirs.grad,) = drawn((256, 300))
     optimizer = pel.optim.AdamW(layer, lr=0.1)
-    _, launches, _ = launched(pel.jit(lambda slope: optimizer.step({"weight": slope})), *on(gpu, [theirs.grad]))
-    torch.optim.AdamW([theirs], lr=0.1).step()
+    step, their_optimizer = pel.jit(lambda slope: optimizer.step({"weight": slope})), torch.optim.AdamW([theirs], lr=0.1)
+    # The first step also fills the optimizer's state.
+    for _ in range(2):
+        _, launches, _ = launched(step, *on(gpu, [theirs.grad]))
+        their_optimizer.step()
     assert_close(layer.weight, theirs)
     assert sum(each.bytes > 256 * 300 for each in launches) == 1
+
+
+def test_the_gradient_of_a_tied_table_does_not_wait_for_the_first_layer(gpu):
+    table, first, second = tensors = drawn((64, 8), (8, 8), (8, 8))
+    ids = torch.arange(160) % 64
+
+    def loss(table, first, second, ids, library=pel):
+        return library.sum(library.tanh(library.tanh(library.tanh(table[ids] @ first) @ second) @ table.T))
+
+    got, _, decisions = launched(pel.grad(loss), *on(gpu, [*tensors, ids]))
+    loss(table.requires_grad_(), first, second, ids, torch).backward()
+    assert_close(got, table.grad)
+    assert any("runs much later" in each.because for each in decisions)
 
 
 def test_the_gradients_of_attention_store_no_scores(gpu):
