@@ -42,10 +42,13 @@ std::vector<Run> contiguous_runs(const Node& access, const Node& lane, Rewriter&
   const Node in_row = simplify(substitute(tuple({access[0], gate_of(access)}), {{lane, row * width + column - first}}));
   if (!has_unit_stride(in_row[0][1], column)) return {};
 
+  // A row that no lane touches is gated off, but an address that reads memory, as a gather's does, would still read.
+  const bool reads = !find_all(in_row, Op::Load).empty();
   std::vector<Run> runs;
   for (std::int64_t i = 0; i < count; ++i) {
     const Node position = first % width + lane - width * i;
-    const Node run = substitute(in_row, {{row, first / width + i}, {column, position}});
+    const Node number = reads ? minimum(first / width + i, (first + lane.max()) / width) : first / width + i;
+    const Node run = substitute(in_row, {{row, number}, {column, position}});
     runs.push_back({simplify(run[0]), simplify(run[1] & le(0, position) & lt(position, width))});
   }
   return runs;
