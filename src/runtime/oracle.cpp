@@ -26,7 +26,13 @@ constexpr std::size_t kMostTileSizes = 4;
 /// In multiply-adds: minutes of work, and more memory than a host may have.
 constexpr double kHopelessCost = 4e9;
 
-bool is_write(const Node& tensor) { return bool{old_value_of(tensor)}; }
+/// What a write starts from, also where the given graph knows the write by a Call around it. Null for any other tensor.
+Node written_over(Node tensor) {
+  while (tensor.is(Op::Call)) tensor = Node(tensor[0]);
+  return old_value_of(tensor);
+}
+
+bool is_write(const Node& tensor) { return bool{written_over(tensor)}; }
 
 bool writes(const Launch& launch, std::size_t slot) { return std::ranges::count(launch.written, slot) != 0; }
 
@@ -137,7 +143,7 @@ std::vector<Nodes> values_before(const Compiled& compiled) {
       const Node& tensor = launch.tensors[slot];
       if (!tensor) continue;
       const Node last = std::exchange(held[launch.buffers[slot]], tensor);
-      before[slot] = is_write(tensor) ? old_value_of(tensor) : last != tensor ? last : Node();
+      before[slot] = is_write(tensor) ? written_over(tensor) : last != tensor ? last : Node();
     }
   }
   return all;
@@ -173,7 +179,7 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optio
       Claim& claim = claims.emplace_back(Claim{.slot = slot, .final = last_write.at(tensor) == i});
       if (only.value_or(i) != i) continue;
       // A write that is not in place starts as a copy of the old value.
-      if (!claim.final && is_write(tensor)) tensor = old_value_of(tensor);
+      if (!claim.final && is_write(tensor)) tensor = written_over(tensor);
       claim.tensor = cut_at(tensor, own, claim.operands);
       // A launch that reads what the compiler made up, such as partial sums, is checked from what those came from.
       if (!std::ranges::all_of(claim.operands, [&](const Node& operand) { return own.contains(operand); })) {
