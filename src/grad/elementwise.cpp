@@ -75,6 +75,7 @@ const std::map<std::string_view, Rule>& function_rules() {
       {"atan2", atan2_gradient},
       {"atanh", [](P p) { return p.seed / one_minus_square(p.a); }},
       {"clip", [](P p) { return p.first ? only_where(eq(p.y, p.a), p.seed) : except_where(eq(p.y, p.a), p.seed); }},
+      {"copysign", [](P p) { return p.first ? p.seed * ops::detached(ops::sign(p.a) * ops::sign(p.y)) : Node(); }},
       {"cosh", [](P p) { return p.seed * ops::named("sinh", ops::sinh(p.a), {p.a}); }},
       {"expm1", [](P p) { return p.seed * ops::exp(p.a); }},
       {"floor_divide", [](P /*p*/) { return Node(); }},

@@ -140,7 +140,7 @@ Tensor batch_norm(const Tensor& x, Tensor& running_mean, Tensor& running_var, co
     axes.push_back(axis);
     count = count * x.shape(axis);
   }
-  if (count.max() < 2) {
+  if (count.max() == 1) {
     fail<ValueError>("batch_norm: training needs two values for each channel, but the input is {}",
                      to_string(x.shape()));
   }
@@ -148,7 +148,7 @@ Tensor batch_norm(const Tensor& x, Tensor& running_mean, Tensor& running_var, co
   const Tensor centred = wide(x) - average;
   const Tensor variance = mean(square(centred), {.axis = axes, .keepdims = true});
   const auto track = [&](Tensor& running, const Tensor& seen) {
-    if (!running.defined()) return;
+    if (!running.defined() || count.max() == 0) return;
     const Tensor step = reshape(stop_gradient(seen), running.shape()) * options.momentum;
     running = astype(wide(running) * (1 - options.momentum) + step, running.dtype());
   };
