@@ -49,6 +49,10 @@ void bind_tune(nb::module_& core) {
     if (raised) std::rethrow_exception(raised);
     return report;
   });
+  core.def("_choose_plans", [](const BoundGraph& graph, const nb::callable& choose) {
+    choose_plans(graph.outputs, *graph.device, graph.options,
+                 [&](const std::vector<std::string>& plans) { return nb::cast<std::string>(choose(plans)); });
+  });
   core.def("_pin_plans", &pin_plans);
   core.def("_check_plans_path", &check_plans_path);
   core.def("_save_plans", &save_plans);

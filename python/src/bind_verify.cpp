@@ -41,6 +41,14 @@ void bind_verify(nb::module_& core) {
         return verify(graph, budget ? VerifyOptions{*budget} : VerifyOptions{});
       },
       "graph"_a, "budget"_a.none(), nb::call_guard<nb::gil_scoped_release>());
+  core.def("_oracle_results", [](const BoundGraph& graph) {
+    nb::list results;
+    for (const interp::Array& each : oracle_results(graph)) {
+      results.append(nb::make_tuple(each.dtype, each.shape, nb::bytes(each.bytes.data(), each.bytes.size()),
+                                    nb::bytes(each.radii.data(), each.radii.size() * sizeof(double))));
+    }
+    return results;
+  });
   const auto close = [](nb::handle self) { nb::inst_destruct(self); };
   nb::class_<CheckNans>(core, "_CheckNans").def(nb::init<>()).def("close", close);
   nb::class_<NameScope>(core, "_NameScope").def(nb::init<std::string_view>()).def("close", close);

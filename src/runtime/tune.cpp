@@ -216,6 +216,15 @@ TuneReport tune(const std::function<void()>& work, const TuneOptions& options) {
   }
 }
 
+void choose_plans(const ir::Node& outputs, const Device& device, const ExecutableOptions& options,
+                  const PlanChooser& choose) {
+  Target target = device.target();
+  target.numerics = options.numerics;
+  const Compiled compiled = compile(outputs, target, {.numerics = options.numerics, .donated = options.donated});
+  for (const CompiledKernel& kernel : compiled.kernels)
+    remember_plan(device, options.numerics, kernel, choose(plans_of(kernel, target)));
+}
+
 double TuneReport::speedup() const {
   double before = 0;
   double now = 0;

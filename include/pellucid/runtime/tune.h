@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "pellucid/runtime/executable.h"
 #include "pellucid/runtime/plans.h"
 
 namespace pellucid {
@@ -48,6 +49,13 @@ struct TuneOptions {
 /// Looks for faster plans for the kernels that `work` launches on this thread, and has the process use them from then
 /// on. It calls `work` twice and then once for each kernel that it tunes. Candidates write only to memory of their own.
 TuneReport tune(const std::function<void()>& work, const TuneOptions& options = {});
+
+/// Picks one of the plans that a kernel's family offers, of which the first is the default.
+using PlanChooser = std::function<std::string(const std::vector<std::string>& plans)>;
+
+/// Has the process use the chosen plan for each kernel of a graph. Nothing is run, timed or checked.
+void choose_plans(const ir::Node& outputs, const Device& device, const ExecutableOptions& options,
+                  const PlanChooser& choose);
 
 std::string to_text(const TuneReport& report);
 

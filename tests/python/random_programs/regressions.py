@@ -1,0 +1,35 @@
+"""The smallest program for each fault that the tester found, with the device that showed it."""
+
+REGRESSIONS: dict[str, tuple[str, str]] = {
+    "verify sees through a stored write": (
+        "interp:x86-avx512",
+        """# jit verify
+        x0 = data(0, "float32", (1, 2, 1, 1), "normal")
+        x1 = data(1, "float32", (2, 2, 1, 1), "normal")
+        v0 = nn.conv2d(x0, x1, None, 3, 1)
+        return v0""",
+    ),
+    "a vector reads no index past the last": (
+        "interp:x86-avx512",
+        """# lazy
+        x0 = data(0, "float32", (4, 4, 9), "normal")
+        x1 = data(1, "int32", (4,), 4)
+        x2 = data(2, "float32", (4, 9), "whole")
+        v0 = xp.sum(xp.multiply(xp.take(x0, x1, axis=0), x2))
+        return v0""",
+    ),
+    "copysign has no slope at zero": (
+        "interp",
+        """# grad
+        x0 = data(0, "float32", (16,), "whole")
+        v0 = xp.sum(xp.copysign(x0, 2))
+        return v0""",
+    ),
+    "batch_norm takes an empty batch": (
+        "interp",
+        """# lazy
+        x0 = data(0, "float32", (0, 1), "whole")
+        v0 = nn.batch_norm(x0, None, None, None, None, True)
+        return v0""",
+    ),
+}
