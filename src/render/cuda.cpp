@@ -94,6 +94,9 @@ class CudaPrinter final : public CudaFragmentPrinter {
 
   bool print_special(const Node& node) override {
     if (position_++ == waits_at_ && overlaps_) effect(std::string(kWaitForEarlierLaunches));
+    const bool continues = node.is(Op::MmaIssue) && !issues_.empty() && node[0] == issues_[0][0] &&
+                           node.as<MmaInfo>().n == issues_[0].as<MmaInfo>().n;
+    if ((node.dtype() == DType::Void || node.is(Op::Range)) && !continues) print_issues();
     switch (node.op()) {
       case Op::Prefetch: print_prefetch(node); return true;
       case Op::Launch:
@@ -351,8 +354,9 @@ class CudaPrinter final : public CudaFragmentPrinter {
                        name(split ? offset[0] : offset), low);
   }
 
-  void print_issue(const Node& node) {
-    const auto& info = node.as<MmaInfo>();
+  /// The instructions on one accumulator are one statement, since NVRTC's time grows with the square of their number.
+  void print_issues() {
+    if (issues_.empty()) return;
     Strings outputs;
     Strings inputs;
     const auto next = [&] { return fmt::format("%{}", outputs.size() + inputs.size()); };
@@ -369,23 +373,27 @@ class CudaPrinter final : public CudaFragmentPrinter {
       inputs.push_back(std::move(constraint));
       return slot;
     };
-    const bool a_in_registers = node[1][0].is(Op::Register);
-    const std::string sums = registers(node[0], info.n / 2, outputs, "+f");
-    const std::string a = a_in_registers ? registers(node[1], 4, inputs, "r")
-                                         : operand(descriptor(node[1], info.a_transposed, info.a_panel));
-    const std::string b = operand(descriptor(node[2], info.b_transposed, info.b_panel));
-    const std::string accumulate = operand(input(name(node[3])));
-    const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
-                                                  : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
-    line(
-        R"(asm volatile("{{ .reg .pred add; setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8}; }}" : {9} : {10});)",
-        accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes, joined(outputs),
-        joined(inputs));
+    const std::string sums = registers(issues_[0][0], issues_[0].as<MmaInfo>().n / 2, outputs, "+f");
+    std::string instructions;
+    for (const Node& node : std::exchange(issues_, {})) {
+      const auto& info = node.as<MmaInfo>();
+      const bool a_in_registers = node[1][0].is(Op::Register);
+      const std::string a = a_in_registers ? registers(node[1], 4, inputs, "r")
+                                           : operand(descriptor(node[1], info.a_transposed, info.a_panel));
+      const std::string b = operand(descriptor(node[2], info.b_transposed, info.b_panel));
+      const std::string accumulate = operand(input(name(node[3])));
+      const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
+                                                    : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
+      instructions += fmt::format(
+          " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8};",
+          accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes);
+    }
+    line(R"(asm volatile("{{ .reg .pred add;{} }}" : {} : {});)", instructions, joined(outputs), joined(inputs));
   }
 
   bool print_matrix(const Node& node) {
     switch (node.op()) {
-      case Op::MmaIssue: print_issue(node); break;
+      case Op::MmaIssue: issues_.push_back(node); break;
       case Op::MmaCommit: effect("wgmma.commit_group.sync.aligned;"); break;
       case Op::MmaFence:
         pin(node.sources());
@@ -403,6 +411,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
   bool overlaps_;
   std::size_t waits_at_ = first_access(program().instructions);
   std::size_t position_ = 0;
+  Nodes issues_;  ///< Matrix instructions that are not yet printed.
   bool has_roles_ = std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::BulkLoad); });
   /// For a variable that holds a rounded 16-bit float, the float32 before rounding: one instruction rounds a pair.
   std::unordered_map<std::string, std::string> unrounded_;
