@@ -232,15 +232,6 @@ def test_gradients_at_edges(source, at, expected, device):
     np.testing.assert_allclose(np.asarray(found), expected, atol=1e-6)
 
 
-def test_a_long_chain_is_differentiated_without_recursion():
-    def chain(x):
-        for _ in range(300_000):
-            x = x + 1
-        return pel.sum(x)
-
-    assert pel.grad(chain)(pel.zeros(1)).tolist() == [1]
-
-
 def test_arguments_with_one_value_stay_apart():
     x = pel.asarray(3.0)
     found = pel.grad(lambda a, b: a * a * b["b"] * x, argnums=(0, 1))(x, {"b": x})

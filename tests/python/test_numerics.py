@@ -44,6 +44,21 @@ def test_activations_survive_large_inputs(given: Make) -> None:
     assert_equal([nn.sigmoid(x), nn.gelu(given([-25, 25]), approximate="tanh")], [[0, 0.5, 1], [0, 25]])
 
 
+def test_gradients_stay_finite_and_add_up(given: Make, array: Make) -> None:
+    def slope(function: Make, at: list[float]) -> pel.Tensor:
+        return pel.grad(lambda x: pel.sum(function(x)))(given(at))
+
+    rows, weights = array([3, 1, 3, 3], pel.int64), given([1, 2, 4, 8])
+    found = [
+        slope(lambda x: pel.where(x > 0, pel.sqrt(pel.where(x > 0, x, 1)), 3 * x), [-9, 16]),
+        slope(nn.softplus, [-300, 0, 300]),
+        slope(nn.sigmoid, [-300, 0, 300]),
+        slope(lambda x: nn.gelu(x, approximate="tanh"), [-25, 25]),
+        slope(lambda x: pel.take(x, rows) * weights, [5, 6, 7, 8]),
+    ]
+    assert_equal(found, [[3, 0.125], [0, 0.5, 1], [0, 0.25, 0], [0, 1], [0, 2, 0, 13]])
+
+
 def test_softmax_of_minus_infinity(given: Make) -> None:
     rows = [nn.softmax(given([-inf] * length)) for length in (3, 64, 65)]
     assert_equal([*rows, nn.softmax(given([-inf, 2, 2]))], [nan, nan, nan, [0, 0.5, 0.5]])
@@ -57,6 +72,8 @@ def test_a_query_without_keys_gives_zeros(given: Make, array: Make) -> None:
     assert_equal([nn.attention(zeros, zeros[:, :, :0], v[:, :, :0])], [0])
     spelled_out = nn.softmax(pel.where(keep, zeros @ zeros.mT, -inf)) @ v
     assert_equal([spelled_out[0, 0]], [[[4, 8], [nan, nan]]])
+    slopes = pel.grad(lambda *qkv: pel.sum(nn.attention(*qkv, keep)), argnums=(0, 1, 2))(zeros, zeros, v)
+    assert_equal(slopes, [0, 0, 0.5])
 
 
 @pytest.mark.parametrize("dtype", [pel.int32, pel.float32], ids=str)
@@ -104,6 +121,11 @@ def test_a_write_leaves_lazy_results_alone(array: Make, first: str) -> None:
     assert (x.tolist(), y.tolist()) == ([4, 100, 6], [8, 10, 12])
 
 
+def test_a_filter_may_be_a_view(given: Make) -> None:
+    image, filters = given(np.arange(1, 10).reshape(1, 1, 3, 3)), given(np.arange(1, 9).reshape(1, 1, 2, 4))
+    assert_equal([nn.conv2d(image, filters[..., 1::2])[0, 0]], [[[74, 94], [134, 154]]])
+
+
 def test_results_of_earlier_replays_stay(given: Make) -> None:
     triple = pel.jit(lambda x: 3 * x)
     assert_equal([triple(given([i])) for i in range(1, 6)], [[3], [6], [9], [12], [15]])
@@ -139,12 +161,15 @@ def test_forty_inputs(given: Make) -> None:
 
 
 def test_a_long_lazy_chain(array: Make) -> None:
-    x = array([0])
-    for _ in range(300000):
-        x = x + 1
-    dropped = x + 1
+    def chain(x: pel.Tensor) -> pel.Tensor:
+        for _ in range(300000):
+            x = x + 1
+        return x
+
+    dropped = chain(array([0]))
     del dropped
-    assert x.tolist() == [300000]
+    assert chain(array([0])).tolist() == [300000]
+    assert pel.grad(lambda x: pel.sum(chain(x)))(array([0])).tolist() == [1]
 
 
 def test_a_16_bit_argmax_finds_a_value_that_was_rounded(given: Make) -> None:
