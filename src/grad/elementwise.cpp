@@ -52,7 +52,7 @@ Node silu_gradient(const Point& p) {
 
 Node atan2_gradient(const Point& p) {
   const Node length = hypot(p.a, p.b);
-  return p.seed * ((p.first ? p.b : -p.a) / length / length);
+  return except_where(eq(length, 0), p.seed * ((p.first ? p.b : -p.a) / length / length));
 }
 
 /// Of the logarithm of a row's sum of exponentials. It shares no node with that sum, which is therefore never stored.

@@ -183,7 +183,9 @@ Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bo
     const Node earlier = ir::le(iota(square, last), iota(square, last - 1) + ir::simplify(keys - queries));
     keep = keep.rank() == 0 ? earlier : earlier & keep;
   }
-  const Node factor = convert(scale ? scale : ir::simplify(rsqrt(convert(depth, DType::Float64))), wide);
+  // Heads of size 0 have scores of 0, which an infinite scale would make NaN.
+  const Node terms = convert(ir::simplify(ir::maximum(depth, 1)), DType::Float64);
+  const Node factor = convert(scale ? scale : ir::simplify(rsqrt(terms)), wide);
   const Node result = attention_call(per_head(op, convert(q, dtype), depth), per_group(k, depth),
                                      per_group(v, v.shape().back()), keep, bias, factor);
   return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));

@@ -28,10 +28,10 @@ std::string describe(const Plan& plan) {
 
 Plan Planner::choose(const Plan& usual, const std::function<Plans()>& others) const {
   if (wanted_.empty() && offered_ == nullptr) return usual;
+  Plan chosen = usual;  // `others` may grow the list that `usual` lies in.
   Plans all = others();
-  all.insert(all.begin(), usual);
+  all.insert(all.begin(), chosen);
   std::unordered_set<std::string> seen;
-  Plan chosen = usual;
   for (const Plan& plan : all) {
     const auto [text, fresh] = seen.insert(describe(plan));
     if (fresh && offered_ != nullptr) offered_->push_back(plan);

@@ -68,7 +68,8 @@ def main() -> int:
             except (EOFError, ConnectionError):
                 print(f"seeds {seeds.start} to {seeds.stop} on {arguments.device}: the process ended\n", flush=True)
                 tally["failed"] += 1
-                start_worker()
+        for _ in range(arguments.workers - len(busy) if waiting and time.monotonic() < end else 0):
+            start_worker()
     print(
         f"{tally['programs']} programs from seed {arguments.first} on {arguments.device} in {time.monotonic() - start:.0f} s:"
         f" {tally['failed']} failed, {tally['with fixed sizes']} needed fixed sizes,"

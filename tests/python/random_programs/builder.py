@@ -173,6 +173,7 @@ class Builder(random.Random):
         """A constant that the type of x holds, or such a number as an argument."""
         words = {"f": "0 1 2 3 -1 0.5 -2.5 0.0 1.0 0.125", "i": "0 1 2 3 5 7 8 64 127 -1 -3", "b": "True False"}
         text = self.word("inf -inf nan" if x.kind == "f" and self.chance(0.06) else words[x.kind])
+        text = text.lstrip("-") if x.dtype.startswith("u") else text
         return self.input(text) if x.kind != "b" and self.chance(0.15) else text
 
     def axis(self, x: Variable) -> int:

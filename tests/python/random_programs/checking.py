@@ -109,7 +109,7 @@ def run_together(
         for call, results in enumerate(running.run(programs, device)):
             for i, each in enumerate(results):
                 failures[i] = failures[i] or device_failure(each, expected[i][call], flushes, tally)
-    except (pel.Error, running.WrongKernel) as error:
+    except Exception as error:
         return [failure_of(error)] * len(programs)
     return failures
 

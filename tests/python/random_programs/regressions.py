@@ -18,11 +18,26 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = xp.sum(xp.multiply(xp.take(x0, x1, axis=0), x2))
         return v0""",
     ),
-    "copysign has no slope at zero": (
+    "a product for the matrix unit offers its plans": (
+        "interp:sm_90a",
+        """# jit plans
+        x0 = data(0, "bfloat16", (64, 64), "whole")
+        v0 = xp.matmul(x0, x0)
+        return v0""",
+    ),
+    "heads of size zero weigh all keys alike": (
+        "interp",
+        """# lazy
+        x0 = data(0, "float32", (2, 0), "normal")
+        x1 = data(1, "float32", (2, 3), "normal")
+        v0 = nn.attention(x0, x0, x1)
+        return v0""",
+    ),
+    "copysign and atan2 have no slope at zero": (
         "interp",
         """# grad
         x0 = data(0, "float32", (16,), "whole")
-        v0 = xp.sum(xp.copysign(x0, 2))
+        v0 = xp.sum(xp.add(xp.copysign(x0, 2), xp.atan2(x0, x0)))
         return v0""",
     ),
     "batch_norm takes an empty batch": (

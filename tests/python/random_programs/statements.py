@@ -51,7 +51,10 @@ def binary(g: Builder) -> None:
     )
     x = g.pick(kinds)
     operands = g.sample([x, g.number(x) if g.chance(0.3) else g.partner(x, kinds)], 2)
-    g.let(f"xp.{g.word(names)}({operands[0]}, {operands[1]})")
+    name = g.word(names)
+    if name == "logaddexp" and operands[0] == operands[1]:
+        raise Rejected  # It adds log(2) as its type holds it, which no radius covers.
+    g.let(f"xp.{name}({operands[0]}, {operands[1]})")
 
 
 def condition(g: Builder, x: Variable) -> Variable:
@@ -340,7 +343,7 @@ def normalisation(g: Builder) -> None:
 @weight(1.5)
 def loss(g: Builder) -> None:
     x, reduced = g.pick("f"), f'reduction="{g.word("none mean sum")}"'
-    if x.rank != 2 or g.chance(0.3):
+    if x.rank != 2 or x.least(1) == 0 or g.chance(0.3):
         name = g.word("mse_loss l1_loss huber_loss binary_cross_entropy_with_logits")
         g.let(f"nn.{name}({x}, {g.shaped(x.dtype, *x.shape)}, {reduced})")
         return
