@@ -2,10 +2,12 @@
 #include <atomic>
 
 #include "base/fail.h"
+#include "base/float_environment.h"
 #include "device/formulas.h"
 #include "device/timeline.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/device/graph.h"
+#include "pellucid/ir/graph.h"
 #include "runtime/executables.h"
 #include "runtime/profiling.h"
 #include "runtime/watching.h"
@@ -77,6 +79,25 @@ Compiled with_memory_decisions(Compiled plan, const Device& device) {
   return plan;
 }
 
+constexpr int kNoInput = -1;
+constexpr int kWholeCall = -2;
+
+/// For each tensor, whose bad indices can reach it: those of the one input that it is computed from, if it takes no
+/// index itself. So a failed call spares what it merely advances, such as the random state that all callers share.
+ir::NodeMap<int> error_sources(const ir::Node& outputs) {
+  ir::NodeMap<int> sources;
+  for (const ir::Node& node : ir::toposort(outputs)) {
+    int own = node.is(ir::Op::Param) ? static_cast<int>(node.number()) : kNoInput;
+    if (node.is(ir::Op::Gather) || node.is(ir::Op::Scatter) || node.is(ir::Op::Custom)) own = kWholeCall;
+    for (const ir::Node& source : node.sources()) {
+      const int other = sources.at(source);
+      if (other != kNoInput) own = own == kNoInput || own == other ? other : kWholeCall;
+    }
+    sources.emplace(node, own);
+  }
+  return sources;
+}
+
 class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
  public:
   Replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics);
@@ -96,6 +117,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   struct Output {
     DType dtype;
     Place size;
+    int error_source;
   };
   /// Gives the frame back however the call ends.
   struct Return {
@@ -148,8 +170,9 @@ Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device, const
   for (const Requirement& each : plan_->requirements) requirements_.push_back(formulas_.add(each.condition));
   for (const ir::Node& bytes : plan_->scratch_bytes) region_bytes_.push_back(formulas_.add(bytes));
   for (const PlannedBuffer& buffer : plan_->buffers) sizes_.push_back(formulas_.add(buffer.elements));
+  const ir::NodeMap<int> sources = error_sources(outputs);
   for (const ir::Node& output : outputs.sources())
-    outputs_.push_back({output.dtype(), formulas_.add(element_count(output))});
+    outputs_.push_back({output.dtype(), formulas_.add(element_count(output)), sources.at(output)});
   for (std::size_t i = 0; i < plan_->launches.size(); ++i) {
     for (const int slot : plan_->launches[i].written) {
       const int buffer = plan_->launches[i].buffers.at(slot);
@@ -374,6 +397,7 @@ OutcomePtr Replay::launch(Frame& frame, std::span<const BufferPtr> inputs, const
 }
 
 std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const {
+  const StandardFloats floats;
   const auto frame = take_frame();
   bind_symbols(*frame, bindings);
   const std::vector<BufferPtr> buffers = bind_buffers(*frame, inputs);
@@ -386,7 +410,9 @@ std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::
     const int planned = plan_->outputs[i];
     BufferPtr& result = results.emplace_back(buffers[planned]);
     if (plan_->buffers[planned].kind == Kind::Input && !written_[planned]) continue;
-    result->set_errors(errors);
+    const int source = outputs_[i].error_source;
+    const bool follows_input = source >= 0 && source < std::ssize(inputs) && inputs[source];
+    result->set_errors(source == kWholeCall ? errors : follows_input ? inputs[source]->errors() : nullptr);
     const std::int64_t size = frame->values[outputs_[i].size].integer();
     if (result->dtype() != outputs_[i].dtype || result->size() != size)
       result = create_view(result, 0, size, outputs_[i].dtype);

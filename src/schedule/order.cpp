@@ -26,6 +26,7 @@ struct Memory {
   std::int64_t bytes = 0;
   bool temporary = true;
   bool allocated = false;
+  bool input = false;
   std::vector<int> users;
   int remaining = 0;
 };
@@ -37,6 +38,8 @@ struct Task {
   std::vector<int> successors;
   int waiting = 0;
   bool done = false;
+  bool guards = false;   ///< It checks indices, and no step writes over an input before it has run.
+  bool guarded = false;  ///< It writes over an input, and waits for those.
   std::int64_t bytes = 0;
   Urgency urgency = Urgency::InTurn;
 };
@@ -48,6 +51,7 @@ class Orderer {
     result_ = std::move(schedule);
     result_.steps.clear();
     for (int task = 0; task < std::ssize(tasks_); ++task) link(task);
+    if (target.max_threads == 1) check_before_overwriting();
     for (const Node& output : outputs.sources()) {
       const int memory = memory_of(output);
       memories_[memory].temporary = false;
@@ -68,7 +72,7 @@ class Orderer {
     const int number = same != numbers_.end() ? same->second : static_cast<int>(memories_.size());
     if (same == numbers_.end()) {
       const bool given = (old == result_.overwrites.end() ? tensor : old->second).is(Op::Param);
-      memories_.push_back({typical(product(tensor.shape())) * size_of(tensor.dtype()), !given, given});
+      memories_.push_back({typical(product(tensor.shape())) * size_of(tensor.dtype()), !given, given, given});
       history_.emplace_back();
     }
     return numbers_.emplace(tensor, number).first->second;
@@ -108,6 +112,32 @@ class Orderer {
     earlier.erase(number);
     for (const int other : earlier) tasks_[other].successors.push_back(number);
     task.waiting = static_cast<int>(earlier.size());
+  }
+
+  /// A processor's call stops at a bad index if it has overwritten no input yet, so the checks go first where they can.
+  /// Not a gather that is computed again, nor a scatter that follows one and is most likely its gradient: waiting for
+  /// those would keep all gradients alive together.
+  void check_before_overwriting() {
+    std::vector<int> guards;
+    std::vector<bool> late(tasks_.size());  // It overwrites an input, or follows a step that does.
+    NodeSet gathers;
+    for (int number = 0; number < std::ssize(tasks_); ++number) {
+      Task& task = tasks_[number];
+      const auto is_input = [&](int slot) { return task.memories[slot] >= 0 && memories_[task.memories[slot]].input; };
+      task.guarded = std::ranges::any_of(given_[number].written, is_input);
+      if (task.guarded || late[number]) {
+        for (const int successor : task.successors) late[successor] = true;
+      } else if (std::ranges::count(task.memories, -1) != 0) {
+        task.guards = gathers.empty();
+        for (const Node& node : given_[number].fused) task.guards |= node.is(Op::Gather) && gathers.insert(node).second;
+        if (task.guards) guards.push_back(number);
+      }
+    }
+    for (int number = 0; number < std::ssize(tasks_); ++number) {
+      if (!tasks_[number].guarded) continue;
+      for (const int guard : guards) tasks_[guard].successors.push_back(number);
+      tasks_[number].waiting += static_cast<int>(guards.size());
+    }
   }
 
   [[nodiscard]] bool is_ready(int number) const { return tasks_[number].waiting == 0 && !tasks_[number].done; }
@@ -180,15 +210,18 @@ class Orderer {
   void launch(int number) {
     Launching launching(std::move(given_[number]), tasks_[number].memories);
     bool tiny = tasks_[number].bytes <= kTinyBytes && target_.max_threads > 1;
+    bool guards = tasks_[number].guards;
     commit(number);
     for (bool grew = true; grew;) {
       grew = false;
       for (const int partner : partners(launching, tiny)) {
+        if (guards && tasks_[partner].guarded) continue;
         const bool both_tiny = tiny && tasks_[partner].bytes <= kTinyBytes;
         grew = launching.absorb(given_[partner], tasks_[partner].memories, both_tiny ? Gain::Launch : Gain::Loads,
                                 merger_);
         if (!grew) continue;
         tiny = both_tiny;
+        guards = guards || tasks_[partner].guards;
         commit(partner);
         break;
       }

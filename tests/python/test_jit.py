@@ -342,3 +342,11 @@ def test_threads_call_one_function(device: str) -> None:
         results = list(pool.map(lambda n: f(ramp(n, device=device)).tolist(), range(1, 201)))
     assert results == [[n * (n - 1) // 2 * (i + 1) for i in range(8)] for n in range(1, 201)]
     assert (calls.item(), f.captures) == (200, 1)
+
+
+def test_a_bad_index_spares_the_random_state(device: str) -> None:
+    table = pel.asarray([1.0, 2.0], device=device)
+    noisy = pel.jit(lambda ids: table[ids] + pel.random.uniform((1,), device=device))
+    with pytest.raises(IndexError):
+        noisy(pel.asarray([2], device=device)).item()
+    assert 2 <= noisy(pel.asarray([1], device=device)).item() <= 3

@@ -279,3 +279,28 @@ def test_the_fashion_mnist_example_learns(tmp_path, monkeypatch, name, options):
         (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
     monkeypatch.chdir(tmp_path)
     assert float(run_example(name, *options.split())[-1].split()[-1].rstrip("%")) > 90
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize(("ids", "targets"), [([0, 1, 2, 9], [0, 1, 2, 0]), ([0, 1, 2, 3], [0, 1, 2, 9])])
+def test_a_step_with_a_bad_index_changes_nothing_on_the_cpu(jitted, ids, targets):
+    model = nn.Sequential(nn.Embedding(5, 4096), nn.Dropout(0.1), nn.Linear(4096, 3)).to("cpu")
+    optimizer = optim.AdamW(model)
+
+    def step(ids, targets):
+        loss, gradients = nn.value_and_grad(model, lambda: nn.cross_entropy(model(ids), targets))()
+        optimizer.step(gradients)
+        return loss
+
+    def state():
+        return {name: x.tolist() for name, x in (model.state_dict() | optimizer.state_dict()).items()}
+
+    step = pel.jit(step) if jitted else step
+    good = pel.asarray([0, 1, 2, 0], device="cpu")
+    step(good, good)
+    before = state()
+    with pytest.raises(IndexError):
+        step(pel.asarray(ids, device="cpu"), pel.asarray(targets, device="cpu")).item()
+    assert state() == before
+    step(good, good)
+    assert state() != before
