@@ -14,6 +14,8 @@
 namespace pellucid::cli {
 namespace {
 
+constexpr std::size_t kLongestName = 200;
+
 struct Arguments {
   ModelChoice model;
   std::map<std::string, std::string> inputs;
@@ -23,6 +25,7 @@ struct Arguments {
 /// An output may have any name, such as "/head/Gemm:0", and its file must still lie in the folder and be its own.
 std::string file_name(std::string name, std::set<std::string>& taken) {
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '.'; }, '_');
+  name.resize(std::min(name.size(), kLongestName));
   while (!taken.insert(name).second) name += '_';
   return name + ".npy";
 }

@@ -22,10 +22,13 @@ else:
         return _onnx_backend
 
 
-def load(path: str | os.PathLike[str], device: object = None, dims: Mapping[str, int | Dim] | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str], device: object = None, dims: Mapping[str, int | Dim] | None = None, mmap: bool = True
+) -> Model:
     """Reads a model, or raises one error that lists all in it that is not supported.
 
-    `dims` fixes named dimensions of its inputs to numbers, or gives them the bounds of a `Dim`.
+    `dims` fixes named dimensions of its inputs to numbers, or gives them the bounds of a `Dim`. With `mmap`, the
+    model's files must not be overwritten while it lives.
     """
     bounds = {name: dim if isinstance(dim, Dim) else Dim(name, min=dim, max=dim) for name, dim in (dims or {}).items()}
-    return _onnx.load(os.fsencode(path), device, bounds)
+    return _onnx.load(os.fsencode(path), device, bounds, mmap)

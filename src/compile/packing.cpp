@@ -1,5 +1,6 @@
 #include "compile/packing.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/fail.h"
@@ -164,10 +165,11 @@ class Reader {
     for (std::size_t count = below(rest_.size()); count > 0; --count) {
       const auto op = static_cast<ir::Op>(below(ir::kOpCount));
       ir::Type type;
-      get(type.dtype);
+      type.dtype = static_cast<DType>(below(static_cast<std::size_t>(DType::Void) + 1));
       get(type.lanes);
       ir::Nodes sources(below(rest_.size()));
       for (Node& source : sources) source = nodes_[below(nodes_.size())];
+      if (!std::ranges::all_of(sources, [](const Node& source) { return bool{source}; })) refuse();
       ir::Argument argument;
       get_argument(argument, below(kKinds), std::make_index_sequence<kKinds>());
       nodes_.emplace_back(op, type, std::move(sources), std::move(argument));

@@ -13,12 +13,20 @@
 
 #include "base/fail.h"
 #include "base/mappings.h"
+#include "pellucid/base/interrupts.h"
 
 namespace pellucid::formats {
 namespace {
 
+constexpr const char* kOwnFiles = "/proc/self/fd";
+
 [[noreturn]] void fail_to(std::string_view action, const std::string& path) {
   fail<FileError>("cannot {} {}: {}", action, path, posix::last_error());
+}
+
+/// The system would take the part before it for the whole path.
+void refuse_nul(const std::string& path) {
+  if (path.find('\0') != std::string::npos) fail<FileError>("the path {} holds a null byte", formats::quoted(path));
 }
 
 template <class Call>
@@ -46,6 +54,7 @@ std::string temporary_beside(const std::string& path) {
 File::File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
 
 File File::to_read(const std::string& path) {
+  refuse_nul(path);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) fail_to("open", path);
@@ -100,29 +109,46 @@ void File::sync() {
 }
 
 void File::lock() {
-  if (until_not_interrupted([&] { return ::flock(descriptor_.get(), LOCK_EX); }) != 0) fail_to("lock", path_);
+  constexpr useconds_t kPause = 25'000;
+  while (::flock(descriptor_.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK && errno != EINTR) fail_to("lock", path_);
+    ::usleep(kPause);
+    check_interrupt();
+  }
 }
 
-AtomicFile::AtomicFile(const std::string& path) : temporary_(temporary_beside(path)), file_(create(temporary_, path)) {}
+void File::unlock() { ::flock(descriptor_.get(), LOCK_UN); }
 
-File AtomicFile::create(const std::string& temporary, const std::string& path) {
+AtomicFile::AtomicFile(const std::string& path) : temporary_(temporary_beside(path)), file_(create(path)) {}
+
+File AtomicFile::create(const std::string& path) {
+  refuse_nul(path);
   struct stat replaced{};
   const bool exists = ::stat(path.c_str(), &replaced) == 0;
   if (exists && !S_ISREG(replaced.st_mode)) fail<FileError>("cannot write {}: it is not a regular file", path);
   const mode_t mode = exists ? replaced.st_mode & 0777 : 0666;
-  const int descriptor = ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  const bool can_be_linked = ::access(kOwnFiles, X_OK) == 0;
+  int descriptor = can_be_linked ? ::open(folder_of(path).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode) : -1;
+  has_name_ = descriptor < 0;
+  if (has_name_) descriptor = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (descriptor < 0) fail_to("write", path);
+  if (exists) ::fchmod(descriptor, mode);  // The umask has no say over a file that is there.
   return {descriptor, path};
 }
 
 AtomicFile::~AtomicFile() {
-  if (!temporary_.empty()) ::unlink(temporary_.c_str());
+  if (has_name_) ::unlink(temporary_.c_str());
 }
 
 void AtomicFile::commit() {
   file_.sync();
+  const std::string own = fmt::format("{}/{}", kOwnFiles, file_.descriptor_.get());
+  if (!has_name_ && ::linkat(AT_FDCWD, own.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    fail_to("write", file_.path());
+  }
+  has_name_ = true;
   rename_file(temporary_, file_.path());
-  temporary_.clear();
+  has_name_ = false;
 }
 
 bool is_file(const std::string& path) { return has_type(path, S_IFREG); }
@@ -135,6 +161,7 @@ std::string folder_of(const std::string& path) {
 }
 
 void make_folders(const std::string& path) {
+  refuse_nul(path);
   for (std::size_t end = 0; end != std::string::npos;) {
     end = path.find('/', end + 1);
     const std::string folder = path.substr(0, end);
@@ -167,6 +194,19 @@ void refuse_lfs_pointer(const std::string& path, std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
     fail<FileError>("{} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.", path);
   }
+}
+
+void refuse_known_format(const std::string& path, std::string_view start, std::string_view wanted) {
+  refuse_lfs_pointer(path, start);
+  if (start.starts_with("PK\x03\x04") || (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5)) {
+    fail<FileError>(
+        "{} is a pickle or a zip archive, as torch.save and numpy.savez write, not {}. Loading a pickle can run code, "
+        "so convert it first.",
+        path, wanted);
+  }
+  if (start.starts_with("GGUF")) fail<FileError>("{} is a GGUF file, not {}", path, wanted);
+  if (start.starts_with("\x93NUMPY")) fail<FileError>("{} is a NumPy file, not {}", path, wanted);
+  if (start.starts_with('<')) fail<FileError>("{} is a web page, not {}. Download it again.", path, wanted);
 }
 
 bool is_plain_name(std::string_view name) {

@@ -32,8 +32,10 @@ class File {
   void clear();
   void sync();
 
-  /// Waits for an exclusive advisory lock, which ends when the file is closed or the process dies.
+  /// Waits for an exclusive advisory lock, which an interrupt ends. The lock also goes when the process dies.
   void lock();
+  /// Closing the file would not be enough while the child of a fork has it open.
+  void unlock();
 
  private:
   friend class AtomicFile;
@@ -43,7 +45,8 @@ class File {
   std::string path_;
 };
 
-/// A file that replaces `path` whole on `commit`, and otherwise leaves it as it was.
+/// A file that replaces `path` whole on `commit`, and otherwise leaves it as it was. Where the file system allows, it
+/// has no name until then, so that a process which is killed leaves nothing behind.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::string& path);
@@ -55,9 +58,10 @@ class AtomicFile {
   void commit();
 
  private:
-  static File create(const std::string& temporary, const std::string& path);
+  File create(const std::string& path);
 
   std::string temporary_;
+  bool has_name_ = false;
   File file_;
 };
 
@@ -79,6 +83,10 @@ void write_file(const std::string& path, std::string_view contents);
 
 /// Throws if `start`, the first bytes of a file, are those of a Git LFS pointer.
 void refuse_lfs_pointer(const std::string& path, std::string_view start);
+
+/// Throws if `start` shows a file to be another thing that people have in place of weights, such as a pickle. `wanted`
+/// is what it should have been, such as "an ONNX model".
+void refuse_known_format(const std::string& path, std::string_view start, std::string_view wanted);
 
 /// Whether a name from a file or a server is one path component, so that it cannot lead out of its folder.
 bool is_plain_name(std::string_view name);

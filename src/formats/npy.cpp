@@ -67,7 +67,7 @@ Header parse_header(const std::string& path, std::string_view text) {
 Tensor load_npy(const std::string& path, const std::string& device) {
   const auto file = formats::File::to_read(path);
   const std::string start = file.read(0, std::min<std::uint64_t>(file.size(), 64));
-  formats::refuse_lfs_pointer(path, start);
+  if (!start.starts_with(kMagic)) formats::refuse_known_format(path, start, "a .npy file");
   if (start.size() < 12 || !start.starts_with(kMagic)) fail<FileError>("{} is not a .npy file", path);
   const int version = static_cast<unsigned char>(start[6]);
   if (version < 1 || version > 3) fail<FileError>("{} has version {} of .npy, and 1 to 3 are known", path, version);

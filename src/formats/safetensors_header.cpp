@@ -10,6 +10,7 @@
 #include "base/json_writing.h"
 #include "formats/json.h"
 #include "formats/utf8.h"
+#include "pellucid/ir/node.h"
 
 namespace pellucid::formats {
 namespace {
@@ -37,16 +38,7 @@ constexpr std::array<std::pair<std::string_view, DType>, 13> kTypes = {{
 
 /// Says what a file is instead, where its first bytes tell.
 [[noreturn]] void refuse_other_format(const std::string& path, std::string_view start) {
-  refuse_lfs_pointer(path, start);
-  if (start.starts_with("PK\x03\x04") || (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5)) {
-    fail<FileError>(
-        "{} is a pickle or a zip archive, as torch.save writes, and loading one can run code. Convert it to "
-        "safetensors.",
-        path);
-  }
-  if (start.starts_with("GGUF")) fail<FileError>("{} is a GGUF file, not a safetensors file", path);
-  if (start.starts_with("\x93NUMPY")) fail<FileError>("{} is a NumPy file, not a safetensors file", path);
-  if (start.starts_with('<')) fail<FileError>("{} is a web page, not a safetensors file. Download it again.", path);
+  refuse_known_format(path, start, "a safetensors file");
   if (start.size() <= kLengthBytes) fail<FileError>("{} is truncated: it has only {} bytes", path, start.size());
   fail<FileError>("{} is not a safetensors file", path);
 }
@@ -59,8 +51,8 @@ StoredTensor read_entry(const Json& entry, std::uint64_t data_start) {
 
   if (entry["shape"].is_null()) entry["shape"].refuse("is missing");
   const std::vector<Json> extents = entry["shape"].elements();
-  if (extents.size() > kMaxRank)
-    entry.refuse(fmt::format("has {} axes, and the limit is {}", extents.size(), kMaxRank));
+  if (extents.size() > ir::kMaxRank)
+    entry.refuse(fmt::format("has {} axes, and the limit is {}", extents.size(), ir::kMaxRank));
   std::int64_t span = 1;
   bool is_empty = false;
   for (const Json& extent : extents) {
@@ -147,9 +139,6 @@ std::string write_safetensors_header(const SafetensorsHeader& header) {
   std::uint64_t offset = 0;
   for (const StoredTensor& tensor : header.tensors) {
     if (tensor.name == kMetadataKey) fail<ValueError>("save: safetensors reserves the name {}", kMetadataKey);
-    if (tensor.shape.size() > kMaxRank) {
-      fail<ValueError>("save: {} has more than the limit of {} axes", formats::quoted(tensor.name), kMaxRank);
-    }
     std::string extents;
     for (const std::int64_t extent : tensor.shape) add(extents, std::to_string(extent));
     const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](auto row) { return row.second == tensor.dtype; });

@@ -11,7 +11,6 @@
 
 namespace pellucid::formats {
 
-inline constexpr std::size_t kMaxRank = 32;
 inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
 
 struct StoredTensor {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/safetensors_header.h"
 #include "pellucid/device/host_allocator.h"
 #include "pellucid/tensor/creation.h"
 
@@ -21,11 +22,12 @@ std::shared_ptr<std::byte> allocate_on_host(std::size_t bytes) {
 
 std::optional<std::uint64_t> bytes_of(DType dtype, const std::vector<std::int64_t>& shape) {
   if (shape.size() > ir::kMaxRank) return std::nullopt;
-  std::int64_t bytes = size_of(dtype);
+  std::int64_t span = 1;  // An extent of 0 excuses no other.
   for (const std::int64_t extent : shape) {
-    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) return std::nullopt;
+    if (extent < 0 || extent > kMaxElements / span) return std::nullopt;
+    span *= std::max<std::int64_t>(extent, 1);
   }
-  return bytes;
+  return std::ranges::count(shape, 0) != 0 ? 0 : span * size_of(dtype);
 }
 
 Tensor read_tensor(const File& file, std::uint64_t offset, DType dtype, const Shape& shape,

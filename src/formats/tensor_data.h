@@ -12,7 +12,7 @@ namespace pellucid::formats {
 /// The size of a dense tensor. Nothing if no tensor can have that shape.
 std::optional<std::uint64_t> bytes_of(DType dtype, const std::vector<std::int64_t>& shape);
 
-/// The dense little-endian tensor at `offset`: mapped if it is large and aligned, and otherwise copied once.
+/// The dense little-endian tensor at `offset`: mapped if it is large and the options allow, and otherwise copied once.
 Tensor read_tensor(const File& file, std::uint64_t offset, DType dtype, const Shape& shape, const ReadOptions& options);
 
 }  // namespace pellucid::formats

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/fail.h"
 #include "formats/file.h"
@@ -125,8 +126,8 @@ std::optional<std::string> Repository::download(const std::string& file) {
 
   const std::string locks = formats::folder_of(storage_) + "/.locks" + storage_.substr(storage_.rfind('/'));
   formats::make_folders(locks);
-  formats::File lock = formats::File::to_append(locks + "/" + remote.etag + ".lock");
-  lock.lock();
+  formats::File lock_file = formats::File::to_append(locks + "/" + remote.etag + ".lock");
+  const std::lock_guard lock(lock_file);
   if (std::optional<std::string> path = local(file)) return path;
 
   const std::string blob = storage_ + "/blobs/" + remote.etag;

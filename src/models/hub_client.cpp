@@ -60,8 +60,8 @@ std::optional<std::string> find_token() {
     if (!path || ::access(path->c_str(), R_OK) != 0) return std::nullopt;
     token = formats::read_file(*path, 1 << 16);
   }
-  // A line break would end the header that the token goes in.
-  std::erase_if(*token, [](unsigned char c) { return c <= ' '; });
+  // A line break would end the header that the token goes in, and an editor may have put a byte-order mark first.
+  std::erase_if(*token, [](unsigned char c) { return c <= ' ' || c > '~'; });
   return token->empty() ? std::nullopt : token;
 }
 

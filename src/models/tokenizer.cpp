@@ -24,6 +24,7 @@ using formats::Json;
 using models::is_space;
 using Ids = std::vector<std::int64_t>;
 
+constexpr std::size_t kLongestFrame = 1024;
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
 bool is_word_character(char32_t c) {
@@ -108,7 +109,12 @@ struct Frame {
 Frame frame_of_template(const Json& step) {
   Frame frame;
   int texts = 0;
-  for (const Json& item : step["single"].elements()) {
+  const auto check_length = [&](std::size_t length) {
+    if (length > kLongestFrame) step.refuse(fmt::format("adds more than the limit of {} tokens", kLongestFrame));
+  };
+  const std::vector<Json> items = step["single"].elements();
+  check_length(items.size());
+  for (const Json& item : items) {
     if (item["SpecialToken"].is_null()) {
       ++texts;
       continue;
@@ -117,6 +123,7 @@ Frame frame_of_template(const Json& step) {
     const std::vector<Json> ids = step["special_tokens"][name.string()]["ids"].elements();
     if (ids.empty()) name.refuse("names a special token that has no ids");
     for (const Json& id : ids) (texts == 0 ? frame.before : frame.after).push_back(id.integer(0, models::kMaxTokenId));
+    check_length(frame.before.size() + frame.after.size());
   }
   if (texts != 1) step["single"].refuse("must hold the text exactly once");
   return frame;

@@ -17,6 +17,7 @@ namespace {
 using formats::Json;
 
 constexpr std::size_t kMaxSteps = 64;
+constexpr std::uint32_t kMatchingKiB = 256 << 10;
 
 constexpr std::string_view kGpt2Words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -87,6 +88,8 @@ class Pattern {
     code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), options | PCRE2_UTF, &error,
                               &offset, nullptr));
     if (!code_) place.refuse(fmt::format("is not a pattern that PCRE2 takes: {}", pcre2_message(error)));
+    if (!limits_) throw std::bad_alloc();
+    pcre2_set_heap_limit(limits_.get(), kMatchingKiB);
     // Where memory may not be executable this fails, and pcre2_match interprets the pattern.
     pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
   }
@@ -94,7 +97,7 @@ class Pattern {
   bool find(std::string_view text, std::size_t from, pcre2_match_data* match) const {
     const auto attempt = [&](std::uint32_t options) {
       return pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
-                         options | PCRE2_NO_UTF_CHECK, match, nullptr);
+                         options | PCRE2_NO_UTF_CHECK, match, limits_.get());
     };
     int status = attempt(0);
     if (status == PCRE2_ERROR_JIT_STACKLIMIT) status = attempt(PCRE2_NO_JIT);
@@ -105,6 +108,8 @@ class Pattern {
   }
 
   std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code_{nullptr, pcre2_code_free};
+  std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> limits_{pcre2_match_context_create(nullptr),
+                                                                               pcre2_match_context_free};
 };
 
 Pattern pattern_of(const Json& pattern) {

@@ -68,6 +68,6 @@ struct Graph {
 std::optional<DType> dtype_numbered(std::int64_t number);
 
 /// Reads and checks the whole graph, and only then puts its weights on the device.
-Graph read_model(const std::string& path, const std::string& device);
+Graph read_model(const std::string& path, const std::string& device, bool mmap);
 
 }  // namespace pellucid::onnx

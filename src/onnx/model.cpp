@@ -68,7 +68,7 @@ std::string to_string(const ValueInfo& info) {
 struct Model::State {
   State(const std::string& path, const LoadOptions& options)
       : device(zeros({}, {.device = options.device}).device()),
-        graph(read_model(path, device)),
+        graph(read_model(path, device, options.mmap)),
         dynamic(open_axes(graph.inputs, options.dims)),
         segments{.name = path} {}
 

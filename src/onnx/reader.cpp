@@ -1,16 +1,19 @@
 #include <array>
 #include <set>
 
+#include "base/float_environment.h"
 #include "base/join.h"
 #include "formats/file.h"
 #include "onnx/operator.h"
 #include "onnx/wire.h"
+#include "pellucid/base/interrupts.h"
 
 namespace pellucid::onnx {
 namespace {
 
 constexpr int kDeepestNesting = 32;
 constexpr std::int64_t kMostNodes = 1'000'000;
+constexpr std::size_t kMostExpandedBytes = 64'000'000;
 
 // The numbers of the fields in onnx.proto.
 enum ModelField : std::uint8_t { kModelGraph = 7, kModelOpsets = 8, kModelFunctions = 25 };
@@ -64,7 +67,7 @@ struct Context {
 
 class Reader {
  public:
-  explicit Reader(const std::string& path) : weights_(path) {}
+  Reader(const std::string& path, bool mmap) : weights_(path, mmap) {}
 
   Graph read(const std::string& device) {
     const Message model(weights_.model_bytes());
@@ -83,12 +86,23 @@ class Reader {
       fail<ValueError>("{} uses what is not supported: {}", weights_.path(),
                        joined({refused_.begin(), refused_.end()}));
     }
-    for (const auto& fill : pending_) fill(device);
+    for (const auto& fill : pending_) {
+      check_interrupt();
+      fill(device);
+    }
     return graph;
   }
 
  private:
   using Key = std::array<std::string_view, 3>;
+
+  /// Each call copies its function, so a small file could otherwise ask for any amount of memory and time.
+  void count_expansion(std::size_t bytes) {
+    expanded_bytes_ += bytes;
+    if (expanded_bytes_ > kMostExpandedBytes) {
+      throw Malformed(fmt::format("its functions expand to more than {} bytes", kMostExpandedBytes));
+    }
+  }
 
   std::optional<DType> checked_type(std::int64_t number) {
     const std::optional<DType> dtype = dtype_numbered(number);
@@ -128,7 +142,11 @@ class Reader {
       if (!message.bytes(kReference).empty()) {
         if (context.arguments == nullptr) throw Malformed("an attribute outside a function refers to another");
         const auto found = context.arguments->find(message.bytes(kReference));
-        if (found != context.arguments->end()) attributes.emplace(message.text(kAttributeName), found->second);
+        if (found == context.arguments->end()) continue;
+        const Attribute& given = found->second;
+        count_expansion(sizeof(double) * (given.integers.size() + given.reals.size()));
+        for (const std::string& text : given.texts) count_expansion(sizeof(std::string) + text.size());
+        attributes.emplace(message.text(kAttributeName), given);
         continue;
       }
       Attribute attribute{message.integers(kIntegers), message.floats(kReals), message.texts(kTexts)};
@@ -164,6 +182,7 @@ class Reader {
   }
 
   Graph expand(const Message& function, Attributes arguments, const Context& outer) {
+    count_expansion(function.size());
     const Context context{standard_opset(function.messages(kFunctionOpsets), outer.opset), &arguments, outer.depth};
     read_attributes(function.messages(kFunctionDefaults), context, arguments);
     Graph graph;
@@ -246,13 +265,15 @@ class Reader {
   std::set<std::string> refused_;
   std::vector<std::function<void(const std::string& device)>> pending_;  ///< Each reads one constant.
   std::int64_t nodes_ = 0;
+  std::size_t expanded_bytes_ = 0;
 };
 
 }  // namespace
 
-Graph read_model(const std::string& path, const std::string& device) {
+Graph read_model(const std::string& path, const std::string& device, bool mmap) {
+  const StandardFloats floats;
   try {
-    return Reader(path).read(device);
+    return Reader(path, mmap).read(device);
   } catch (const Malformed& error) {
     fail<FileError>("{} is not a valid ONNX model: {}", path, error.what());
   }

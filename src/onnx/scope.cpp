@@ -5,6 +5,7 @@
 #include "formats/file.h"
 #include "onnx/operator.h"
 #include "onnx/replayer.h"
+#include "pellucid/base/interrupts.h"
 #include "pellucid/tensor/names.h"
 
 namespace pellucid::onnx {
@@ -38,6 +39,7 @@ Value simplified(Value value, const std::string& device) {
 std::string describe(const Node& node) { return fmt::format("{} {}", node.type, formats::quoted(label_of(node))); }
 
 Values Scope::run(const Values& inputs) {
+  check_interrupt();
   if (inputs.size() > graph_.inputs.size()) {
     fail<ValueError>("a graph with {} inputs is given {}", graph_.inputs.size(), inputs.size());
   }

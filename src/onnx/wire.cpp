@@ -13,6 +13,8 @@
 namespace pellucid::onnx {
 namespace {
 
+constexpr std::size_t kMostFields = 4'000'000;
+
 enum WireType : std::uint8_t { kVarint = 0, kEightBytes = 1, kCounted = 2, kFourBytes = 5 };
 
 // The numbers of the fields in onnx.proto.
@@ -100,10 +102,11 @@ External external_data_of(const Message& tensor) {
 
 }  // namespace
 
-Message::Message(std::string_view bytes) {
+Message::Message(std::string_view bytes) : size_(bytes.size()) {
   while (!bytes.empty()) {
     const std::uint64_t key = take_varint(bytes);
     if (key >> 3 == 0 || key > UINT32_MAX) refuse_encoding();
+    if (fields_.size() == kMostFields) throw Malformed(fmt::format("a message has more than {} fields", kMostFields));
     Field& field = fields_.emplace_back(Field{static_cast<int>(key >> 3)});
     switch (key & 7) {
       case kVarint: field.varint = static_cast<std::int64_t>(take_varint(bytes)); break;
@@ -181,13 +184,13 @@ std::string type_name(std::int64_t number) {
 
 std::optional<DType> dtype_numbered(std::int64_t number) { return dtype_named(type_name(number)); }
 
-Weights::Weights(const std::string& path) : file_(formats::File::to_read(path)) {
+Weights::Weights(const std::string& path, bool mmap) : file_(formats::File::to_read(path)), mmap_(mmap) {
   const std::uint64_t size = file_.size();
   if (size == 0) throw Malformed("it is empty");
   mapping_ = file_.map(0, size);
   if (!mapping_) fail<FileError>("cannot map {} into memory", path);
   bytes_ = {reinterpret_cast<const char*>(mapping_.get()), size};
-  formats::refuse_lfs_pointer(path, bytes_.substr(0, 256));
+  formats::refuse_known_format(path, bytes_, "an ONNX model");
 }
 
 std::string Weights::name_of(const Message& tensor) { return tensor.text(kName); }
@@ -197,10 +200,10 @@ std::int64_t Weights::type_of(const Message& tensor) { return tensor.integer(kDa
 void Weights::read(const Message& tensor, const std::string& device, Value& into) const {
   const DType dtype = dtype_numbered(type_of(tensor)).value();
   const Integers extents = tensor.integers(kDims);
-  const Shape shape(extents.begin(), extents.end());
   const std::string name = formats::quoted(name_of(tensor));
   const std::optional<std::uint64_t> size = formats::bytes_of(dtype, extents);
   if (!size) throw Malformed(fmt::format("the tensor {} has a shape that no tensor can have", name));
+  const Shape shape(extents.begin(), extents.end());
   const auto expect = [&](std::uint64_t found) {
     if (found != *size) throw Malformed(fmt::format("the tensor {} has {} bytes, and needs {}", name, found, *size));
   };
@@ -210,7 +213,7 @@ void Weights::read(const Message& tensor, const std::string& device, Value& into
   const bool is_small = count <= kMostKnownElements;
   std::string bytes;
   const auto read_from = [&](const formats::File& file, std::uint64_t offset) {
-    into.tensor = formats::read_tensor(file, offset, dtype, shape, {.device = device});
+    into.tensor = formats::read_tensor(file, offset, dtype, shape, {.mmap = mmap_, .device = device});
     if (is_small) bytes = file.read(offset, *size);
   };
   if (tensor.integer(kDataLocation) == 1) {

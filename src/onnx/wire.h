@@ -20,6 +20,8 @@ class Message {
  public:
   explicit Message(std::string_view bytes);
 
+  /// Of its encoding, in bytes.
+  [[nodiscard]] std::size_t size() const { return size_; }
   [[nodiscard]] bool has(int number) const;
   [[nodiscard]] std::int64_t integer(int number) const;
   [[nodiscard]] std::string_view bytes(int number) const;
@@ -40,6 +42,7 @@ class Message {
     std::string_view bytes;
   };
 
+  std::size_t size_;
   std::vector<Field> fields_;
 };
 
@@ -49,7 +52,7 @@ std::string type_name(std::int64_t number);
 /// Reads TensorProto messages, whose data lies in the model's file or in files beside it.
 class Weights {
  public:
-  explicit Weights(const std::string& path);
+  Weights(const std::string& path, bool mmap);
 
   [[nodiscard]] const std::string& path() const { return file_.path(); }
   [[nodiscard]] std::string_view model_bytes() const { return bytes_; }
@@ -62,6 +65,7 @@ class Weights {
   formats::File file_;
   std::shared_ptr<std::byte> mapping_;
   std::string_view bytes_;
+  bool mmap_;
 };
 
 }  // namespace pellucid::onnx

@@ -1,5 +1,6 @@
 """Downloads, against a mock of the hub and of its storage on loopback."""
 
+import fcntl
 import hashlib
 import http.server
 import os
@@ -176,7 +177,7 @@ def test_the_token_goes_to_the_hub_alone(source: str, hub: Hub, monkeypatch: pyt
         monkeypatch.setenv("HF_TOKEN", "made-up")
     else:
         hub.cache.parent.mkdir()
-        (hub.cache.parent / "token").write_text("made-up\r\n")
+        (hub.cache.parent / "token").write_bytes(b"\xef\xbb\xbfmade-up\r\n")
     pel.Tokenizer.load("old-name")
     assert {(request.at_hub, request.token) for request in hub.requests} == {(True, "Bearer made-up"), (False, None)}
 
@@ -293,3 +294,18 @@ def test_ctrl_c_ends_a_stalled_download_and_the_next_resumes(hub: Hub) -> None:
     assert len(hub.downloads("tokenizer.json")) == 1
     pel.Tokenizer.load(NAME)
     assert hub.downloads("tokenizer.json")[-1] == f"bytes={LARGE}-"
+
+
+def test_ctrl_c_ends_the_wait_for_another_process_that_downloads(hub: Hub) -> None:
+    hub.etag = "abc"
+    lock = hub.cache / ".locks" / "models--someone--model" / "abc.lock"
+    lock.parent.mkdir(parents=True)
+    command = [sys.executable, "-c", f"import pellucid; pellucid.Tokenizer.load({NAME!r})"]
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        while not (hub.cache / "models--someone--model").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate(timeout=50)[1]
+    assert hub.downloads("tokenizer.json") == []

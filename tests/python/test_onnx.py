@@ -255,6 +255,46 @@ def test_external_data_may_be_linked_but_not_named_outside_the_folder(tmp_path: 
             pel.onnx.load(snapshot / "other.onnx")
 
 
+def test_without_mmap_the_file_may_be_overwritten(tmp_path: Path) -> None:
+    w = floats(20000)
+    path = write(tmp_path, "g (float[1] x) => (float[20000] y) { y = Mul(x, w) }", w=w)
+    model = pel.onnx.load(path, device="cpu", mmap=False)
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(model({"x": np.float32([2])})["y"].numpy(), 2 * w)
+
+
+def test_another_kind_of_file_is_named_for_what_it_is(tmp_path: Path) -> None:
+    torch.save({}, tmp_path / "model.onnx")
+    with pytest.raises(pel.FileError, match="is a pickle or a zip archive.* not an ONNX model"):
+        pel.onnx.load(tmp_path / "model.onnx")
+    with pytest.raises(pel.FileError, match="null byte"):
+        pel.onnx.load(tmp_path / "model.onnx\0.old")
+
+
+def test_a_small_file_cannot_ask_for_any_amount_of_memory(tmp_path: Path) -> None:
+    head, name = '<domain: "local", opset_import: ["": 17, "local": 1]>', "y" * 100_000
+    text = f"g (float[1] x) => (float[1] y) {{ y = local.f16(x) }} {head} f0(x) => ({name}) {{ {name} = Relu(x) }}"
+    for i in range(16):
+        text += f" {head} f{i + 1}(x) => (y) {{ a = local.f{i}(x) y = local.f{i}(a) }}"
+    with pytest.raises(pel.FileError, match="functions expand to more than"):
+        pel.onnx.load(write(tmp_path, text))
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x00" * 5_000_000)
+    with pytest.raises(pel.FileError, match="more than 4000000 fields"):
+        pel.onnx.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["int", "a */\n#error b", "../" + "é" * 300])
+def test_names_become_neither_code_nor_paths(name: str, tmp_path: Path) -> None:
+    model = onnx.load(write(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    node, (x,), (y,) = model.graph.node[0], model.graph.input, model.graph.output
+    node.name = node.output[0] = y.name = x.type.tensor_type.shape.dim[0].dim_param = name
+    onnx.save(model, tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", np.float32([1, 2]))
+    options = ["--device", "cpu", "--input", f"x={tmp_path}/x.npy", "--output", tmp_path / "out"]
+    assert run_program("run", tmp_path / "model.onnx", *options).returncode == 0
+    assert [np.load(path).tolist() for path in (tmp_path / "out").iterdir()] == [[-1, -2]]
+
+
 def varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 

@@ -138,6 +138,19 @@ pel.save(sys.argv[1], {"x": large})
 """
     assert subprocess.run([sys.executable, "-c", script, path], check=False).returncode == -signal.SIGXFSZ
     assert loaded(path)["x"].tolist() == [1.0]
+    try:
+        os.close(os.open(tmp_path, os.O_WRONLY | os.O_TMPFILE))
+    except OSError:
+        pytest.skip("the old file is whole, but this file system keeps what was written beside it")
+    assert os.listdir(tmp_path) == ["a.safetensors"]
+
+
+def test_saving_keeps_a_files_permissions(tmp_path: Path) -> None:
+    path, tensors = tmp_path / "a", {"x": pel.asarray([1.0])}
+    path.touch()
+    path.chmod(0o662)
+    pel.save(path, tensors)
+    assert path.stat().st_mode & 0o777 == 0o662
 
 
 def test_shards_follow_their_index(tmp_path: Path) -> None:
@@ -184,7 +197,7 @@ BAD_FILES = {
     r'"x.shape\[0\]" is -2': raw({"x": {**PAIR, "shape": [-2]}}, bytes(8)),
     '"x.shape" is missing': raw({"x": {"dtype": "F32", "data_offsets": [0, 4]}}, bytes(4)),
     r"more than the limit of \d+ elements": raw({"x": {**PAIR, "shape": [0, 1 << 32, 1 << 32]}}, bytes(8)),
-    "has 40 axes": raw({"x": {**PAIR, "shape": [1] * 40}}, bytes(8)),
+    "has 17 axes": raw({"x": {**PAIR, "shape": [1] * 17}}, bytes(8)),
     'the type "F8_E4M3"': raw({"x": {**PAIR, "dtype": "F8_E4M3", "shape": [8]}}, bytes(8)),
 }
 

@@ -173,6 +173,15 @@ def test_a_byte_order_mark_crlf_and_unknown_keys_are_accepted(tmp_path: Path) ->
         ("pre_tokenizer", None, "no ByteLevel step"),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "("}, "behavior": "Isolated"}, "not a pattern"),
         ("post_processor", {"type": "RobertaProcessing"}, '"post_processor" has the type "RobertaProcessing"'),
+        (
+            "post_processor",
+            {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "a"}}] * 40,
+                "special_tokens": {"a": {"ids": [0] * 40}},
+            },
+            "limit of 1024 tokens",
+        ),
         ("decoder", {"type": "WordPiece"}, '"decoder" has the type "WordPiece"'),
     ],
 )

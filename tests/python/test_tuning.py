@@ -97,6 +97,8 @@ def test_a_pinned_file_gives_another_process_the_same_plan_and_the_same_bits(tmp
         ("", "not a file of plans"),
         ("pellucid plans 2\nend\n", "version 2"),
         ("pellucid plans 1\n", "cut short"),
+        ("\ufeffpellucid plans 1\r\n", "cut short"),
+        pytest.param("\n" * 16_000_001, "the limit for a file of plans", id="too large"),
         ("pellucid plans 1\na\tb\tc\td\te\n", "cut short"),
         ("pellucid plans 1\na\tb\tc\td\te\na\tb\nend\n", "plans:3: a plan is"),
     ],

@@ -28,6 +28,8 @@ struct LoadOptions {
   std::string device;
   /// Bounds for named dimensions of the inputs. One whose `min` is its `max` becomes a constant.
   std::vector<Dim> dims;
+  /// Whether large weights are used where they lie in their files, which must then stay as they are.
+  bool mmap = true;
 };
 
 using NamedTensors = std::map<std::string, Tensor>;
@@ -55,7 +57,7 @@ class Model {
 };
 
 /// Throws FileError for a malformed file, and one ValueError that lists every operator, attribute and type in it that
-/// is not supported. The file and its external data are mapped, and must not be overwritten while the model lives.
+/// is not supported.
 Model load(const std::string& path, const LoadOptions& options = {});
 
 }  // namespace pellucid::onnx
