@@ -1,12 +1,13 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/tensor/array.h"
 
 namespace pellucid::python {
 namespace {
 
-using Waits = nb::call_guard<nb::gil_scoped_release>;
+using Waits = nb::call_guard<ReleaseGil>;
 
 template <class Function>
 struct Entry {

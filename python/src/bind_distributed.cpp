@@ -1,6 +1,7 @@
 #include <nanobind/stl/map.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/nn/distributed.h"
 
 namespace pellucid::python {
@@ -8,7 +9,7 @@ namespace {
 
 using distributed::Combine;
 using Devices = std::vector<DeviceArgument>;
-using Waits = nb::call_guard<nb::gil_scoped_release>;
+using Waits = nb::call_guard<ReleaseGil>;
 
 Combine combine_named(const std::string& op, const std::string& name) {
   if (name == "sum") return Combine::Sum;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/device/group.h"
 #include "pellucid/device/streams.h"
 #include "pellucid/tensor/graph.h"
@@ -112,7 +113,7 @@ nb::object to_dlpack(const Tensor& x, std::optional<std::intptr_t> stream, nb::h
   const Consumer consumer = consumer_of(stream);
   BufferPtr buffer;
   {
-    const nb::gil_scoped_release waiting;
+    const ReleaseGil waiting;
     // A second handle on the value makes share_buffer() copy it.
     buffer = moves || copy == true ? share_buffer(asarray(x, {.device = target})) : share_buffer(x);
     make_ready({buffer}, consumer);
@@ -129,7 +130,7 @@ nb::list lend(const std::vector<const Tensor*>& tensors, const std::vector<std::
   const Consumer consumer{consumer_of(stream).stream, true};
   std::vector<BufferPtr> buffers;
   {
-    const nb::gil_scoped_release waiting;
+    const ReleaseGil waiting;
     for (const Tensor* tensor : tensors) buffers.push_back(share_buffer(*tensor));
     make_ready(buffers, consumer);
   }
@@ -226,11 +227,11 @@ void bind_exchange(nb::module_& core, nb::class_<Tensor>& tensor) {
   core.def("_from_bytes",
            [](const ConstantBytes& bytes, DType dtype, const Shape& shape, const DeviceArgument& device) {
              check_element_count(shape, bytes.size() / size_of(dtype));
-             const nb::gil_scoped_release copying;
+             const ReleaseGil copying;
              return asarray(bytes.data(), dtype, shape, {.device = device.name});
            });
   core.def("_read_bytes", [](const Tensor& x, DType dtype, const Bytes& bytes) {
-    const nb::gil_scoped_release waiting;
+    const ReleaseGil waiting;
     x.read(dtype, bytes.data(), bytes.size() / size_of(dtype));
   });
   core.def(

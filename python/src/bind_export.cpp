@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/export/export.h"
 #include "pellucid/models/model.h"
 #include "pellucid/onnx/model.h"
@@ -22,7 +23,7 @@ Exported write_export(nb::handle what, const std::string& output, const std::str
   const auto* graph = nb::isinstance<BoundGraph>(what) ? nb::cast<const BoundGraph*>(what) : nullptr;
   const auto* file = nb::isinstance<onnx::Model>(what) ? nb::cast<const onnx::Model*>(what) : nullptr;
   const auto* model = graph == nullptr && file == nullptr ? nb::cast<const models::Model*>(what) : nullptr;
-  const nb::gil_scoped_release compiling;
+  const ReleaseGil compiling;
   if (graph != nullptr) return export_function(*graph, options);
   return file != nullptr ? export_model(*file, options) : export_model(*model, options);
 }

@@ -1,5 +1,5 @@
-// Ctrl-C in work that runs without the GIL. That work may hold a tensor which another thread, with the GIL, waits for.
-// So a handler in front of Python's notes the signal, and the GIL is taken only once there has been one.
+// Ctrl-C in work that runs without the GIL. Taking the GIL at each look would be slow, so a handler in front of
+// Python's notes the signal, and the GIL is taken only once there has been one.
 
 #include "pellucid/base/interrupts.h"
 
@@ -11,6 +11,7 @@
 #include <ctime>
 
 #include "bindings.h"
+#include "gil.h"
 
 namespace pellucid::python {
 namespace {
@@ -46,7 +47,7 @@ void raise_if_signalled() {
   }
   if (!signalled || syscall(SYS_gettid) != getpid()) return;
   signalled = false;
-  const nb::gil_scoped_acquire locked;
+  const AcquireGil locked;
   // A program's own handler may use the tensors of this very call, so it runs when the call has returned.
   const bool is_default = helper("_signal", "getsignal")(SIGINT).is(helper("_signal", "default_int_handler"));
   if (!is_default || PyOS_InterruptOccurred() == 0) return;
@@ -54,7 +55,15 @@ void raise_if_signalled() {
   throw nb::python_error();
 }
 
+/// The thread that is waited for may need the GIL, and so do all the others.
+void wait_without_gil(const std::function<void()>& wait) {
+  std::optional<ReleaseGil> released;
+  if (holds_gil()) released.emplace();
+  wait();
+}
+
 void bind_interrupts(nb::module_& /*core*/) {
+  set_wait_wrapper(wait_without_gil);
   stand_in_front();
   set_interrupt_check(raise_if_signalled);
 }

@@ -6,6 +6,7 @@
 #include <list>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/tensor/graph.h"
 #include "pellucid/tensor/jit.h"
 
@@ -157,6 +158,7 @@ class Function {
                 [&](const JitCache::Body& body) { results = cache_.call(flat.arguments, flat.key, body); });
     }
     if (!results) {
+      const StaysAtExit stays;
       nb::object plain = nb::steal(PyObject_Call(nb::getattr(owner, "__wrapped__").ptr(), args.ptr(), kwargs.ptr()));
       if (!plain) throw nb::python_error();
       return plain;
@@ -213,13 +215,13 @@ class Function {
       }
     }
     const auto body = [&](JitCache::Values& stand_ins) { return trace(owner, args, named, flat, stand_ins); };
-    const nb::gil_scoped_release running;
+    const ReleaseGil running;
     use(std::cref(body));
   }
 
   static JitCache::Values trace(nb::handle owner, nb::handle args, nb::handle kwargs, const Flat& flat,
                                 JitCache::Values& stand_ins) {
-    const nb::gil_scoped_acquire tracing;
+    const AcquireGil tracing;
     auto kind = flat.leaves.begin();
     auto tensor = stand_ins.tensors.begin();
     auto integer = stand_ins.integers.begin();
@@ -238,7 +240,7 @@ class Function {
       named[name] = map_tree(value, stand_in, &containers);
 
     JitCache::Values results;
-    nb::object tree = map_tree(owner.attr("_trace")(positional, named, containers), [&](nb::handle leaf) {
+    nb::object tree = map_tree(call_python(owner.attr("_trace"), positional, named, containers), [&](nb::handle leaf) {
       if (nb::isinstance<Tensor>(leaf)) {
         results.tensors.push_back(nb::cast<const Tensor&>(leaf));
         return nb::borrow(results.tensors.back().is_number() ? number_mark() : tensor_mark());
@@ -248,7 +250,7 @@ class Function {
       return nb::borrow(integer_mark());
     });
     results.structure = std::shared_ptr<void>(tree.release().ptr(), [](void* object) {
-      const nb::gil_scoped_acquire dropping;
+      const AcquireGil dropping;
       nb::handle(static_cast<PyObject*>(object)).dec_ref();
     });
     return results;

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/formats/safetensors.h"
 #include "pellucid/models/model.h"
 
@@ -29,13 +30,13 @@ Ids ids_of(nb::handle object) {
     return ids;
   const Tensor ids = as_tensor(object);
   if (ids.ndim() != 1 || !is_integer(ids.dtype())) throw TypeError("token ids must be one sequence of integers");
-  const nb::gil_scoped_release release;
+  const ReleaseGil release;
   return ids.to_vector<std::int64_t>();
 }
 
 template <class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release release;
+  const ReleaseGil release;
   return work();
 }
 
@@ -66,8 +67,7 @@ void bind_tokenizer(nb::module_& core) {
       "name_or_path"_a, "Reads a tokenizer.json, that of a folder, or that of a model on the Hugging Face hub.");
   tokenizer.def(
       "encode", [](const Tokenizer& self, const std::string& text, bool add) { return self.encode(text, {add}); },
-      "text"_a, nb::kw_only(), "add_special_tokens"_a = true, nb::call_guard<nb::gil_scoped_release>(),
-      "The ids of a text.");
+      "text"_a, nb::kw_only(), "add_special_tokens"_a = true, nb::call_guard<ReleaseGil>(), "The ids of a text.");
   tokenizer.def(
       "decode", [](const Tokenizer& self, nb::handle ids, bool skip) { return self.decode(ids_of(ids), {skip}); },
       "ids"_a, nb::kw_only(), "skip_special_tokens"_a = false,

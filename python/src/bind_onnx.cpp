@@ -2,6 +2,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/onnx/model.h"
 
 namespace pellucid::python {
@@ -17,7 +18,7 @@ nb::dict call(const Model& model, const nb::dict& given) {
                                                                         : as_tensor(value, {.device = model.device()}));
   }
   const onnx::NamedTensors outputs = [&] {
-    const nb::gil_scoped_release released;
+    const ReleaseGil released;
     return model(inputs);
   }();
   nb::dict ordered;
@@ -41,14 +42,14 @@ void bind_onnx(nb::module_& core) {
 
   module.def(
       "load",
-      [](const nb::bytes& path, const DeviceArgument& device, const std::map<std::string, Dim>& dims) {
-        onnx::LoadOptions options{.device = device.name};
+      [](const nb::bytes& path, const DeviceArgument& device, const std::map<std::string, Dim>& dims, bool mmap) {
+        onnx::LoadOptions options{.device = device.name, .mmap = mmap};
         for (const auto& [name, dim] : dims) options.dims.push_back({name, dim.min, dim.max, dim.multiple_of});
-        const std::string file = path.c_str();
-        const nb::gil_scoped_release released;
+        const std::string file(path.c_str(), path.size());
+        const ReleaseGil released;
         return onnx::load(file, options);
       },
-      "path"_a, "device"_a.none(), "dims"_a);
+      "path"_a, "device"_a.none(), "dims"_a, "mmap"_a);
 }
 
 const Binding binding(bind_onnx);

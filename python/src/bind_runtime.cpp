@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/device/counters.h"
@@ -11,7 +12,7 @@
 namespace pellucid::python {
 namespace {
 
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Unlocked = nb::call_guard<ReleaseGil>;
 
 Device& device_of(const DeviceArgument& chosen) { return chosen.name.empty() ? default_device() : device(chosen.name); }
 
@@ -281,9 +282,9 @@ void bind_explain(nb::module_& core) {
       },
       Unlocked());
   core.def("_explain_work", [](nb::handle work, const std::string& title, int repeats, bool peaks) {
-    const nb::gil_scoped_release measuring;
+    const ReleaseGil measuring;
     const auto call = [&] {
-      const nb::gil_scoped_acquire calling;
+      const AcquireGil calling;
       work();
     };
     return explain(call, {title, repeats, peaks});

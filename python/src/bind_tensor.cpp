@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/symbolic/simplify.h"
 #include "pellucid/tensor/array.h"
 
@@ -96,7 +97,7 @@ template <class T>
 nb::object read_item(const Tensor& x) {
   T value{};
   {
-    const nb::gil_scoped_release waiting;
+    const ReleaseGil waiting;
     value = x.item<T>();
   }
   return nb::cast(value);
@@ -226,7 +227,7 @@ void bind_tensor(nb::module_& core) {
   tensor.def_prop_ro("mT", &Tensor::mT, "With the last two axes swapped.");
   tensor.def(
       "to", [](const Tensor& self, const DeviceArgument& device) { return self.to(device.name); }, "device"_a,
-      nb::call_guard<nb::gil_scoped_release>(), "The same values on another device.");
+      nb::call_guard<ReleaseGil>(), "The same values on another device.");
   tensor.def(
       "to_device",
       [](nb::handle self, nb::handle device, nb::handle stream) {
@@ -255,9 +256,7 @@ void bind_tensor(nb::module_& core) {
   bind_conversions(tensor);
   bind_exchange(core, tensor);
 
-  core.def(
-      "_eval", [](const std::vector<const Tensor*>& tensors) { eval(tensors); },
-      nb::call_guard<nb::gil_scoped_release>());
+  core.def("_eval", [](const std::vector<const Tensor*>& tensors) { eval(tensors); }, nb::call_guard<ReleaseGil>());
 }
 
 }  // namespace pellucid::python

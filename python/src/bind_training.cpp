@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/nn/convolution.h"
 #include "pellucid/nn/optim.h"
 #include "pellucid/nn/training.h"
@@ -17,13 +18,13 @@ using nn::StateDict;
 
 void bind_gradients(nb::module_& training) {
   training.def("differentiate", [](const nb::callable& function, const Tensors& inputs, bool values) {
-    Differentiated found =
-        differentiate([&](const Tensors& marked) { return nb::cast<Tensors>(function(marked)); }, inputs, {values});
+    Differentiated found = differentiate(
+        [&](const Tensors& marked) { return nb::cast<Tensors>(call_python(function, marked)); }, inputs, {values});
     return std::pair(std::move(found.values), std::move(found.gradients));
   });
   training.def("module_gradients", [](nn::Module& model, const nb::callable& function) {
     nn::LossAndGradients found =
-        nn::value_and_grad(model, std::function<Tensors()>([&] { return nb::cast<Tensors>(function()); }));
+        nn::value_and_grad(model, std::function<Tensors()>([&] { return nb::cast<Tensors>(call_python(function)); }));
     found.others.insert(found.others.begin(), found.loss);
     return std::pair(std::move(found.others), std::move(found.gradients));
   });
@@ -31,7 +32,7 @@ void bind_gradients(nb::module_& training) {
   training.def("custom_gradient", [](const std::function<Tensor(const Tensors&)>& function, const GradientRule& rule,
                                      const Tensors& inputs) { return custom_gradient(function, rule)(inputs); });
   training.def("checkpoint", [](const nb::callable& function, const Tensors& inputs) {
-    return checkpoint([&](const Tensors& marked) { return nb::cast<Tensors>(function(marked)); })(inputs);
+    return checkpoint([&](const Tensors& marked) { return nb::cast<Tensors>(call_python(function, marked)); })(inputs);
   });
 
   struct Autocast {

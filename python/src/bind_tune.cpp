@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/tensor/tune.h"
 
 namespace pellucid::python {
@@ -33,7 +34,7 @@ void bind_tune(nb::module_& core) {
   core.def("_tune", [](const BoundGraph& graph, double budget, const nb::callable& progress) {
     std::exception_ptr raised;
     const auto ask = [&](double spent, const TunedKernel& kernel) {
-      const nb::gil_scoped_acquire locked;
+      const AcquireGil locked;
       try {
         if (PyErr_CheckSignals() != 0) throw nb::python_error();
         return !progress(progress_line(spent, kernel)).is(Py_False);
@@ -43,7 +44,7 @@ void bind_tune(nb::module_& core) {
       }
     };
     TuneReport report = [&] {
-      const nb::gil_scoped_release unlocked;
+      const ReleaseGil unlocked;
       return tune(graph, {budget, ask});
     }();
     if (raised) std::rethrow_exception(raised);

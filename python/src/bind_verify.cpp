@@ -1,6 +1,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "pellucid/tensor/names.h"
 #include "pellucid/tensor/verify.h"
 
@@ -40,7 +41,7 @@ void bind_verify(nb::module_& core) {
       [](const BoundGraph& graph, std::optional<double> budget) {
         return verify(graph, budget ? VerifyOptions{*budget} : VerifyOptions{});
       },
-      "graph"_a, "budget"_a.none(), nb::call_guard<nb::gil_scoped_release>());
+      "graph"_a, "budget"_a.none(), nb::call_guard<ReleaseGil>());
   core.def("_oracle_results", [](const BoundGraph& graph) {
     nb::list results;
     for (const interp::Array& each : oracle_results(graph)) {

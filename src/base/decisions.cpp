@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/base/threads.h"
 
@@ -68,8 +69,7 @@ struct Window {
 };
 
 Window& window() {
-  static auto* const instance = new Window;
-  return *instance;
+  return lasting([] { return Window(); });
 }
 
 void log_line(const std::string& text) { std::fputs(("pellucid: " + text + "\n").c_str(), stderr); }

@@ -9,6 +9,7 @@ namespace pellucid {
 namespace {
 
 std::atomic<void (*)()> installed{nullptr};
+std::atomic<void (*)(const std::function<void()>&)> wait_wrapper{nullptr};
 thread_local const std::atomic<bool>* abandoned = nullptr;
 
 }  // namespace
@@ -21,6 +22,13 @@ void check_interrupt() {
   } else if (void (*check)() = installed.load(std::memory_order_relaxed)) {
     check();
   }
+}
+
+void set_wait_wrapper(void (*around)(const std::function<void()>& wait)) { wait_wrapper = around; }
+
+void wait_as_guest(const std::function<void()>& wait) {
+  const auto around = wait_wrapper.load();
+  around != nullptr ? around(wait) : wait();
 }
 
 WorkingFor::WorkingFor(const std::atomic<bool>& flag) : outer_(std::exchange(abandoned, &flag)) {}

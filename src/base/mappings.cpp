@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/lasting.h"
 #include "pellucid/base/threads.h"
 
 namespace pellucid {
@@ -16,10 +17,8 @@ struct Mappings {
   std::map<std::byte*, std::size_t, std::greater<>> lengths;
 };
 
-// Never destroyed, since a tensor in static storage may hold a mapping.
 Mappings& mappings() {
-  static auto* const instance = new Mappings;
-  return *instance;
+  return lasting([] { return Mappings(); });
 }
 
 }  // namespace

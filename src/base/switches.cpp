@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "pellucid/base/threads.h"
 
 namespace pellucid {
@@ -17,8 +18,7 @@ struct Reads {
 };
 
 Reads& reads() {
-  static auto* const instance = new Reads;
-  return *instance;
+  return lasting([] { return Reads(); });
 }
 
 std::optional<std::string> read(std::string_view name, const char* shown_instead) {

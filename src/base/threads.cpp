@@ -12,10 +12,13 @@
 #include <fstream>
 #include <memory>
 #include <sstream>
+#include <unordered_set>
 #include <vector>
 
 #include "base/abandoning.h"
 #include "base/fail.h"
+#include "base/fork_order.h"
+#include "base/lasting.h"
 #include "base/thread.h"
 #include "pellucid/base/interrupts.h"
 #include "pellucid/base/switches.h"
@@ -24,16 +27,11 @@ namespace pellucid {
 
 struct ForkHandlers {
   std::mutex mutex;
-  std::vector<ForkSafeMutex*> all;
+  std::unordered_set<ForkSafeMutex*> all;
   std::atomic<std::uint32_t> generation{0};
 
   static ForkHandlers& get() {
-    static auto* const instance = [] {
-      auto* handlers = new ForkHandlers;
-      pthread_atfork(before, in_parent, in_child);
-      return handlers;
-    }();
-    return *instance;
+    return lasting([] { return ForkHandlers(); });
   }
 
   static void before() {
@@ -61,17 +59,21 @@ struct ForkHandlers {
 
 ForkSafeMutex::ForkSafeMutex(Hold hold) : hold_(hold) {
   const std::lock_guard lock(ForkHandlers::get().mutex);
-  ForkHandlers::get().all.push_back(this);
+  ForkHandlers::get().all.insert(this);
 }
 
 ForkSafeMutex::~ForkSafeMutex() {
   const std::lock_guard lock(ForkHandlers::get().mutex);
-  std::erase(ForkHandlers::get().all, this);
+  ForkHandlers::get().all.erase(this);
 }
 
 std::uint32_t fork_generation() { return ForkHandlers::get().generation.load(std::memory_order_relaxed); }
 
 namespace {
+
+[[gnu::constructor(kForkOrderOfMutexes)]] void watch_forks() {
+  pthread_atfork(ForkHandlers::before, ForkHandlers::in_parent, ForkHandlers::in_child);
+}
 
 constexpr int kMaxThreads = 1024;
 constexpr std::size_t kStackBytes = std::size_t{16} << 20;

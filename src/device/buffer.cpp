@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/posix.h"
 #include "device/timeline.h"
 #include "pellucid/device/group.h"
@@ -98,11 +99,11 @@ const Allocation& Buffer::memory() const {
   const Buffer& whole = root();
   if (allocated()) return whole.memory_;
 
-  static auto* const mutex = new ForkSafeMutex;
+  auto& mutex = lasting([] { return ForkSafeMutex(); });
   ReusingAllocator& allocator = device_->allocator();
   const Allocation fresh = allocator.allocate(whole.bytes_, whole.spec_);
   void* const start = allocator.inner().address(fresh, 0);
-  if (const std::lock_guard lock(*mutex); !allocated()) {
+  if (const std::lock_guard lock(mutex); !allocated()) {
     whole.memory_ = fresh;
     whole.address_ = start;
     whole.allocated_.store(true, std::memory_order_release);

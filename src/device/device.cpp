@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/lasting.h"
 #include "device/counting.h"
 #include "device/timeline.h"
 #include "pellucid/base/decisions.h"
@@ -100,8 +101,7 @@ Verdict Device::matrix_verdict(const MatrixConfig& config) const {
 
 Renderer& Device::renderer() const {
   if (renderer_.load() == nullptr) {
-    static auto* const mutex = new ForkSafeMutex(ForkSafeMutex::Hold::Long);
-    const std::lock_guard lock(*mutex);
+    const std::lock_guard lock(lasting([] { return ForkSafeMutex(ForkSafeMutex::Hold::Long); }));
     if (renderer_.load() == nullptr) renderer_ = &choose_renderer(name_, *backend_);
   }
   return *renderer_;

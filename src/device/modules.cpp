@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/lru_cache.h"
 #include "device/counting.h"
 #include "pellucid/base/decisions.h"
@@ -19,8 +20,7 @@ constexpr std::size_t kKernelsInMemory = 2048;
 constexpr std::size_t kBytesBetweenTrims = std::size_t{4} << 20;
 
 LruCache<std::string, ModulePtr>& memory_cache() {
-  static auto* const instance = new LruCache<std::string, ModulePtr>(kKernelsInMemory);
-  return *instance;
+  return lasting([] { return LruCache<std::string, ModulePtr>(kKernelsInMemory); });
 }
 
 // On disk, a kernel's entry holds the key of its batch's entry, and that holds the binary.

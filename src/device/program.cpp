@@ -1,6 +1,7 @@
 #include "pellucid/device/program.h"
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/lru_cache.h"
 #include "device/counting.h"
 #include "device/formulas.h"
@@ -10,8 +11,7 @@ namespace pellucid {
 namespace {
 
 LruCache<std::string, PipelineStats>& loaded_kernels() {
-  static auto* const instance = new LruCache<std::string, PipelineStats>(4096);
-  return *instance;
+  return lasting([] { return LruCache<std::string, PipelineStats>(4096); });
 }
 
 void check_argument(const AdmittedKernel& admitted, std::size_t slot, const BufferPtr& buffer,

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/lasting.h"
 #include "device/builtin.h"
 #include "device/group_backend.h"
 #include "pellucid/base/decisions.h"
@@ -27,10 +28,9 @@ struct Registry {
   std::map<std::string, std::shared_ptr<Slot>, std::less<>> slots;
 };
 
-// Never destroyed, nor are its devices: another thread may be in a call while the process exits.
+// Its devices are never destroyed: another thread may be in a call while the process exits.
 Registry& registry() {
-  static auto* const instance = new Registry;
-  return *instance;
+  return lasting([] { return Registry(); });
 }
 
 std::vector<BackendEntry> backends() {
@@ -150,8 +150,7 @@ Device& device(std::string_view name) {
 Device& default_device() {
   static std::atomic<Device*> chosen{nullptr};
   if (chosen == nullptr) {
-    static auto* const mutex = new ForkSafeMutex(ForkSafeMutex::Hold::Long);
-    const std::lock_guard lock(*mutex);
+    const std::lock_guard lock(lasting([] { return ForkSafeMutex(ForkSafeMutex::Hold::Long); }));
     if (chosen == nullptr) {
       const auto name = text_switch("PELLUCID_DEVICE");
       chosen = name ? &named_default(*name) : &best_device();

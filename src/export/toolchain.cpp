@@ -7,6 +7,7 @@
 #include "backends/cuda/nvrtc.h"
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/lasting.h"
 #include "base/posix.h"
 #include "export/c_text.h"
 #include "formats/file.h"
@@ -36,7 +37,7 @@ bool is_compiled(const SourceFile& file) { return file.name.ends_with(".c"); }
 std::string object_of(const SourceFile& file) { return file.name.substr(0, file.name.size() - 1) + "o"; }
 
 const cpu::InstructionSet* instructions_of(const std::string& target) {
-  static const std::vector<cpu::InstructionSet> known = cpu::known_instruction_sets();
+  const auto& known = lasting([] { return cpu::known_instruction_sets(); });
   const auto found = std::ranges::find(known, target, &cpu::InstructionSet::target);
   return found == known.end() ? nullptr : &*found;
 }

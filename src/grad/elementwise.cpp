@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "grad/rules.h"
 #include "ops/calls.h"
 #include "ops/math.h"
@@ -65,35 +66,36 @@ using Rule = Node (*)(const Point&);
 
 const std::map<std::string_view, Rule>& function_rules() {
   using P = const Point&;
-  static const std::map<std::string_view, Rule> rules = {
-      {"abs", [](P p) { return p.seed * ops::detached(ops::sign(p.a)); }},
-      {"acos", [](P p) { return -p.seed / ops::sqrt(one_minus_square(p.a)); }},
-      {"acosh", [](P p) { return p.seed / (ops::sqrt(p.a - 1) * ops::sqrt(p.a + 1)); }},
-      {"asin", [](P p) { return p.seed / ops::sqrt(one_minus_square(p.a)); }},
-      {"asinh", [](P p) { return p.seed / hypot(p.a, like(p.a, 1)); }},
-      {"atan", [](P p) { return p.seed / (1 + p.a * p.a); }},
-      {"atan2", atan2_gradient},
-      {"atanh", [](P p) { return p.seed / one_minus_square(p.a); }},
-      {"clip", [](P p) { return p.first ? only_where(eq(p.y, p.a), p.seed) : except_where(eq(p.y, p.a), p.seed); }},
-      {"copysign", [](P p) { return p.first ? p.seed * ops::detached(ops::sign(p.a) * ops::sign(p.y)) : Node(); }},
-      {"cosh", [](P p) { return p.seed * ops::named("sinh", ops::sinh(p.a), {p.a}); }},
-      {"expm1", [](P p) { return p.seed * ops::exp(p.a); }},
-      {"floor_divide", [](P /*p*/) { return Node(); }},
-      {"hypot", [](P p) { return p.seed * (p.own() / p.y); }},
-      {"log10", [](P p) { return p.seed * std::numbers::log10e / p.a; }},
-      {"log1p", [](P p) { return p.seed / (1 + p.a); }},
-      {"log2", [](P p) { return p.seed * std::numbers::log2e / p.a; }},
-      {"log_total", log_total_gradient},
-      {"logaddexp", [](P p) { return p.seed * sigmoid(p.own() - p.other()); }},
-      {"nextafter", [](P p) { return p.first ? p.seed : Node(); }},
-      {"relu", [](P p) { return except_where(ir::le(p.y, 0), p.seed); }},
-      {"sigmoid", [](P p) { return p.seed * p.y * (1 - p.y); }},
-      {"sign", [](P /*p*/) { return Node(); }},
-      {"silu", silu_gradient},
-      {"sinh", [](P p) { return p.seed * ops::named("cosh", ops::cosh(p.a), {p.a}); }},
-      {"softplus", [](P p) { return p.seed * sigmoid(p.a); }},
-  };
-  return rules;
+  return lasting([] {
+    return std::map<std::string_view, Rule>{
+        {"abs", [](P p) { return p.seed * ops::detached(ops::sign(p.a)); }},
+        {"acos", [](P p) { return -p.seed / ops::sqrt(one_minus_square(p.a)); }},
+        {"acosh", [](P p) { return p.seed / (ops::sqrt(p.a - 1) * ops::sqrt(p.a + 1)); }},
+        {"asin", [](P p) { return p.seed / ops::sqrt(one_minus_square(p.a)); }},
+        {"asinh", [](P p) { return p.seed / hypot(p.a, like(p.a, 1)); }},
+        {"atan", [](P p) { return p.seed / (1 + p.a * p.a); }},
+        {"atan2", atan2_gradient},
+        {"atanh", [](P p) { return p.seed / one_minus_square(p.a); }},
+        {"clip", [](P p) { return p.first ? only_where(eq(p.y, p.a), p.seed) : except_where(eq(p.y, p.a), p.seed); }},
+        {"copysign", [](P p) { return p.first ? p.seed * ops::detached(ops::sign(p.a) * ops::sign(p.y)) : Node(); }},
+        {"cosh", [](P p) { return p.seed * ops::named("sinh", ops::sinh(p.a), {p.a}); }},
+        {"expm1", [](P p) { return p.seed * ops::exp(p.a); }},
+        {"floor_divide", [](P /*p*/) { return Node(); }},
+        {"hypot", [](P p) { return p.seed * (p.own() / p.y); }},
+        {"log10", [](P p) { return p.seed * std::numbers::log10e / p.a; }},
+        {"log1p", [](P p) { return p.seed / (1 + p.a); }},
+        {"log2", [](P p) { return p.seed * std::numbers::log2e / p.a; }},
+        {"log_total", log_total_gradient},
+        {"logaddexp", [](P p) { return p.seed * sigmoid(p.own() - p.other()); }},
+        {"nextafter", [](P p) { return p.first ? p.seed : Node(); }},
+        {"relu", [](P p) { return except_where(ir::le(p.y, 0), p.seed); }},
+        {"sigmoid", [](P p) { return p.seed * p.y * (1 - p.y); }},
+        {"sign", [](P /*p*/) { return Node(); }},
+        {"silu", silu_gradient},
+        {"sinh", [](P p) { return p.seed * ops::named("cosh", ops::cosh(p.a), {p.a}); }},
+        {"softplus", [](P p) { return p.seed * sigmoid(p.a); }},
+    };
+  });
 }
 
 }  // namespace

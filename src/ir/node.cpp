@@ -6,6 +6,8 @@
 #include <bit>
 #include <mutex>
 
+#include "base/fork_order.h"
+#include "base/lasting.h"
 #include "ir/facts.h"
 
 namespace pellucid::ir {
@@ -108,19 +110,18 @@ class alignas(64) Shard {
 
 using Table = std::array<Shard, 256>;
 
-// Never destroyed, since nodes in static storage may outlive any order of destruction.
 Table& table() {
-  static Table* const shards = [] {
-    const auto unlock = [] {
-      for (Shard& shard : table()) shard.mutex.unlock();
-    };
-    const auto lock = [] {
-      for (Shard& shard : table()) shard.mutex.lock();
-    };
-    pthread_atfork(lock, unlock, unlock);
-    return new Table;
-  }();
-  return *shards;
+  return lasting([] { return Table(); });
+}
+
+[[gnu::constructor(kForkOrderOfNodes)]] void watch_forks() {
+  const auto lock = [] {
+    for (Shard& shard : table()) shard.mutex.lock();
+  };
+  const auto unlock = [] {
+    for (Shard& shard : table()) shard.mutex.unlock();
+  };
+  pthread_atfork(lock, unlock, unlock);
 }
 
 Shard& shard_of(std::uint64_t hash) { return table()[hash >> 56]; }

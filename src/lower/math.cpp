@@ -3,6 +3,7 @@
 #include <limits>
 #include <numbers>
 
+#include "base/lasting.h"
 #include "pellucid/ir/build.h"
 
 namespace pellucid::lower {
@@ -141,24 +142,26 @@ const RuleSet& half_route_rules() {
     return [=](const Match& m) { return cast(step(m.root()[0]), m.root().dtype()); };
   };
   const auto as = [&](DType dtype) { return through([=](const Node& x) { return cast(x, dtype); }); };
-  static const RuleSet rules({
-      {"half-from-float64", cast_of(operand({Float64}), {Float16, BFloat16}), Fidelity::Exact, through(round_to_odd)},
-      {"half-from-short-integer", cast_of(operand({Bool, Int8, Int16, UInt8, UInt16}), {Float16, BFloat16}),
-       Fidelity::Exact, as(Float32)},
-      {"half-from-long-integer", cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}),
-       Fidelity::Rounding, as(Float64)},
+  return lasting([&] {
+    return RuleSet({
+        {"half-from-float64", cast_of(operand({Float64}), {Float16, BFloat16}), Fidelity::Exact, through(round_to_odd)},
+        {"half-from-short-integer", cast_of(operand({Bool, Int8, Int16, UInt8, UInt16}), {Float16, BFloat16}),
+         Fidelity::Exact, as(Float32)},
+        {"half-from-long-integer", cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}),
+         Fidelity::Rounding, as(Float64)},
+    });
   });
-  return rules;
 }
 
 const RuleSet& single_route_rules() {
   using enum DType;
-  static const RuleSet rules({
-      {"half-from-long-integer-in-float32",
-       cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}), Fidelity::Rounding,
-       [](const Match& m) { return cast(integer_to_odd(m.root()[0]), m.root().dtype()); }},
+  return lasting([&] {
+    return RuleSet({
+        {"half-from-long-integer-in-float32",
+         cast_of(operand({Int32, Int64, UInt32, UInt64, Index}), {Float16, BFloat16}), Fidelity::Rounding,
+         [](const Match& m) { return cast(integer_to_odd(m.root()[0]), m.root().dtype()); }},
+    });
   });
-  return rules;
 }
 
 const RuleSet& half_conversion_rules() {
@@ -166,46 +169,49 @@ const RuleSet& half_conversion_rules() {
   const auto packed = [](DType half, Node (*round)(const Node&)) {
     return [=](const Node& x) { return bitcast(cast(round(x), UInt16), half); };
   };
-  static const RuleSet rules({
-      unary("widen-bfloat16", cast_of(operand({BFloat16}), {Float32}), Fidelity::Exact,
-            [](const Node& x) { return from_bits(half_word(x) << 16); }),
-      unary("widen-float16", cast_of(operand({Float16}), {Float32}), Fidelity::Exact, widen_float16),
-      unary("round-to-bfloat16", cast_of(operand({Float32}), {BFloat16}), Fidelity::Exact,
-            packed(BFloat16, round_to_bfloat16)),
-      unary("round-to-float16", cast_of(operand({Float32}), {Float16}), Fidelity::Exact,
-            packed(Float16, round_to_float16)),
+  return lasting([&] {
+    return RuleSet({
+        unary("widen-bfloat16", cast_of(operand({BFloat16}), {Float32}), Fidelity::Exact,
+              [](const Node& x) { return from_bits(half_word(x) << 16); }),
+        unary("widen-float16", cast_of(operand({Float16}), {Float32}), Fidelity::Exact, widen_float16),
+        unary("round-to-bfloat16", cast_of(operand({Float32}), {BFloat16}), Fidelity::Exact,
+              packed(BFloat16, round_to_bfloat16)),
+        unary("round-to-float16", cast_of(operand({Float32}), {Float16}), Fidelity::Exact,
+              packed(Float16, round_to_float16)),
+    });
   });
-  return rules;
 }
 
 const RuleSet& polynomial_rules() {
   const Pattern x = operand({DType::Float32});
-  static const RuleSet rules({
-      unary("exp-polynomial", Pattern(Op::Exp, {x}), Fidelity::Rounding, expand_exp),
-      unary("log-polynomial", Pattern(Op::Log, {x}), Fidelity::Rounding, expand_log),
-      unary("tanh-polynomial", Pattern(Op::Tanh, {x}), Fidelity::Rounding, expand_tanh),
-      unary("erf-polynomial", Pattern(Op::Erf, {x}), Fidelity::Rounding, expand_erf),
+  return lasting([&] {
+    return RuleSet({
+        unary("exp-polynomial", Pattern(Op::Exp, {x}), Fidelity::Rounding, expand_exp),
+        unary("log-polynomial", Pattern(Op::Log, {x}), Fidelity::Rounding, expand_log),
+        unary("tanh-polynomial", Pattern(Op::Tanh, {x}), Fidelity::Rounding, expand_tanh),
+        unary("erf-polynomial", Pattern(Op::Erf, {x}), Fidelity::Rounding, expand_erf),
+    });
   });
-  return rules;
 }
 
 const RuleSet& approximation_rules() {
   const Pattern x = operand({DType::Float32});
   const auto rough = [](const Match& m) { return std::holds_alternative<Accuracy>(m.root().argument()); };
-  static const RuleSet rules({
-      {"rough-exp", Pattern(Op::Exp, {x}), Fidelity::Rounding,
-       [=](const Match& m) {  // The approximation gives no subnormals, which bfloat16 has, but the square of its root
-                              // does.
-         const Node root = apply(Op::Exp2, {m[x] * (std::numbers::log2e / 2)}, Accuracy::Half);
-         return rough(m) ? root * root : keep;
-       }},
-      {"rough-erf", Pattern(Op::Erf, {x}), Fidelity::Rounding,
-       [=](const Match& m) {
-         const Node slope = polynomial(minimum(m[x] * m[x], 12.25), {1.12814259, 0.10408429, -0.00178828806});
-         return rough(m) ? apply(Op::Tanh, {m[x] * slope}, Accuracy::Half) : keep;
-       }},
+  return lasting([&] {
+    return RuleSet({
+        {"rough-exp", Pattern(Op::Exp, {x}), Fidelity::Rounding,
+         [=](const Match& m) {  // The approximation gives no subnormals, which bfloat16 has, but the square of its root
+                                // does.
+           const Node root = apply(Op::Exp2, {m[x] * (std::numbers::log2e / 2)}, Accuracy::Half);
+           return rough(m) ? root * root : keep;
+         }},
+        {"rough-erf", Pattern(Op::Erf, {x}), Fidelity::Rounding,
+         [=](const Match& m) {
+           const Node slope = polynomial(minimum(m[x] * m[x], 12.25), {1.12814259, 0.10408429, -0.00178828806});
+           return rough(m) ? apply(Op::Tanh, {m[x] * slope}, Accuracy::Half) : keep;
+         }},
+    });
   });
-  return rules;
 }
 
 }  // namespace pellucid::lower

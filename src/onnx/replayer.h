@@ -2,6 +2,7 @@
 
 #include "onnx/segment.h"
 #include "pellucid/base/decision.h"
+#include "pellucid/base/threads.h"
 
 namespace pellucid::onnx {
 
@@ -16,7 +17,7 @@ using Splits = std::map<const Node*, Split>;
 /// What the calls of one model share.
 struct Segments {
   std::string name;
-  std::mutex mutex;
+  ForkSafeMutex mutex{ForkSafeMutex::Hold::Long};
   std::shared_ptr<const Splits> splits = std::make_shared<Splits>();
   std::map<std::pair<const Node*, std::size_t>, Segment> by_nodes;
 };

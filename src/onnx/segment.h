@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
 #include <span>
 
 #include "onnx/scope.h"
+#include "pellucid/base/threads.h"
 #include "pellucid/tensor/jit.h"
 
 namespace pellucid::onnx {
@@ -39,7 +39,7 @@ class Segment {
   std::vector<std::string> inputs_;
   std::vector<std::string> outputs_;
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_{ForkSafeMutex::Hold::Long};
   /// For each input, the first call's extents and then its known elements, with nothing for those that have changed.
   std::vector<std::vector<std::optional<std::int64_t>>> steady_;
   std::map<std::string, JitCache> caches_;  ///< By what is symbolic.

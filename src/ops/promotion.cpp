@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/float_environment.h"
 #include "ops/movement.h"
 #include "pellucid/ir/scalar.h"
 
@@ -93,6 +94,7 @@ DType promote(const Values& values) {
 
 Node convert(const Node& x, DType dtype) {
   if (x.is(Op::Const)) {
+    const StandardFloats floats;
     const ir::Scalar value = ir::scalar_of(x);
     return ir::constant(dtype, ir::compute(Op::Cast, dtype, x.dtype(), {&value, 1}));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cmath>
 
 #include "base/fail.h"
@@ -26,7 +27,10 @@ constexpr std::array kScalarTypes{"pred", "i8",  "i16", "i32",  "i64", "u8",  "u
 std::string_view unsigned_type(DType dtype) { return size_of(dtype) == 8 ? "u64" : "u32"; }
 
 std::string real_literal(double value, DType dtype) {
-  return fmt::format("({:a}{})", value, dtype == DType::Float32 ? "f" : "");
+  // Not fmt's {:a}, which before version 10 takes its decimal mark from the host's locale.
+  std::array<char, 32> digits{};
+  std::to_chars(digits.begin(), digits.end() - 1, std::fabs(value), std::chars_format::hex);
+  return fmt::format("({}0x{}{})", std::signbit(value) ? "-" : "", digits.data(), dtype == DType::Float32 ? "f" : "");
 }
 
 }  // namespace

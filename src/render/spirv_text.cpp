@@ -2,6 +2,7 @@
 #include <span>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "render/spirv.h"
 #include "render/spirv_module.h"
 
@@ -41,13 +42,14 @@ const std::map<std::uint32_t, Opcode>& opcodes() {
 #define PELLUCID_STATEMENT(name) {spv::Op##name, {#name, 0}},
 #define PELLUCID_NAME(name) {spv::Op##name, {#name, 1}},
 #define PELLUCID_VALUE(name) {spv::Op##name, {#name, 2}},
-  static const std::map<std::uint32_t, Opcode> table{{kOpTypeCooperativeMatrix, {"TypeCooperativeMatrixKHR", 1}},
-                                                     {kOpCooperativeMatrixLoad, {"CooperativeMatrixLoadKHR", 2}},
-                                                     {kOpCooperativeMatrixStore, {"CooperativeMatrixStoreKHR", 0}},
-                                                     {kOpCooperativeMatrixMulAdd, {"CooperativeMatrixMulAddKHR", 2}},
-                                                     PELLUCID_STATEMENTS(PELLUCID_STATEMENT)
-                                                         PELLUCID_NAMES(PELLUCID_NAME) PELLUCID_VALUES(PELLUCID_VALUE)};
-  return table;
+  return lasting([] {
+    return std::map<std::uint32_t, Opcode>{{kOpTypeCooperativeMatrix, {"TypeCooperativeMatrixKHR", 1}},
+                                           {kOpCooperativeMatrixLoad, {"CooperativeMatrixLoadKHR", 2}},
+                                           {kOpCooperativeMatrixStore, {"CooperativeMatrixStoreKHR", 0}},
+                                           {kOpCooperativeMatrixMulAdd, {"CooperativeMatrixMulAddKHR", 2}},
+                                           PELLUCID_STATEMENTS(PELLUCID_STATEMENT) PELLUCID_NAMES(PELLUCID_NAME)
+                                               PELLUCID_VALUES(PELLUCID_VALUE)};
+  });
 }
 
 void for_each_instruction(std::string_view module, const std::function<void(std::uint32_t, Operands)>& visit) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <vector>
+#include "base/lasting.h"
 
 namespace pellucid::render {
 namespace {
@@ -26,7 +27,7 @@ const std::vector<Builtin>& builtins() {
   constexpr std::string_view kShorts512 = "(V(short, 32))a, (V(int, 64)){0}, -1";
   constexpr std::string_view kBytes256 = "(V(char, 16))(V(long long, 16)){(long long)a}";
   // clang-format off
-  static const std::vector<Builtin> table{
+  return lasting([&] { return std::vector<Builtin>{
       {"convert", {Int8}, words, 16, "AVX512F", "pmovsxbd512_mask", kBytes512},
       {"convert", {UInt8}, words, 16, "AVX512F", "pmovzxbd512_mask", kBytes512},
       {"convert", {Int16}, words, 16, "AVX512F", "pmovsxwd512_mask", kShorts512},
@@ -53,9 +54,8 @@ const std::vector<Builtin>& builtins() {
       {"pair_products", {Int32}, {Int32}, 16, "AVX512BW", "pmaddwd512", "(V(short, 64))a, (V(short, 64))b"},
       {"pair_products", {Int32}, {Int32}, 8, "AVX2", "pmaddwd256", "(V(short, 32))a, (V(short, 32))b"},
       {"pair_products", {Int32}, {Int32}, 4, "SSE2", "pmaddwd128", "(V(short, 16))a, (V(short, 16))b"},
-  };
+  }; });
   // clang-format on
-  return table;
 }
 
 bool holds(const std::vector<DType>& types, DType type) { return std::ranges::find(types, type) != types.end(); }

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "base/float_environment.h"
 #include "base/join.h"
+#include "base/lasting.h"
 #include "base/lru_cache.h"
 #include "device/counting.h"
 #include "ops/collectives.h"
@@ -42,8 +43,7 @@ struct Entry {
 using EntryPtr = std::shared_ptr<const Entry>;
 
 LruCache<Key, EntryPtr, KeyHash>& cache() {
-  static auto* const instance = new LruCache<Key, EntryPtr, KeyHash>(kExecutablesInMemory);
-  return *instance;
+  return lasting([] { return LruCache<Key, EntryPtr, KeyHash>(kExecutablesInMemory); });
 }
 
 /// A hash of the ops alone, so that one computation has one outline at every shape, type and constant.

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/posix.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/switches.h"
@@ -22,6 +23,8 @@ namespace {
 constexpr std::string_view kKind = "pellucid plans ";
 constexpr std::string_view kFirstLine = "pellucid plans 1";
 constexpr std::string_view kLastLine = "end";
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::int64_t kLargestFile = 16'000'000;
 
 using Key = std::array<std::string, 3>;  // The device, the policy and the kernel.
 
@@ -43,8 +46,14 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 Entries read_plans(const std::string& path) {
+  if (struct stat status{}; stat(path.c_str(), &status) == 0) {
+    if (!S_ISREG(status.st_mode)) fail<FileError>("cannot read the plans in {}: it is not a regular file", path);
+    if (status.st_size > kLargestFile)
+      fail<FileError>("{} has {} bytes, and the limit for a file of plans is {}", path, status.st_size, kLargestFile);
+  }
   std::optional<std::string> text = posix::read_file(path);
   if (!text) fail<FileError>("cannot read the plans in {}: {}", path, posix::last_error());
+  if (text->starts_with(kByteOrderMark)) text->erase(0, kByteOrderMark.size());
   std::erase(*text, '\r');
   std::vector<std::string_view> lines = split(*text, '\n');
   while (lines.size() > 1 && lines.back().empty()) lines.pop_back();
@@ -73,12 +82,11 @@ struct Table {
 };
 
 Table& table() {
-  static Table* const instance = [] {
+  return lasting([] {
     const std::optional<std::string> path = text_switch("PELLUCID_PLANS");
     Entries entries = path ? read_plans(*path) : Entries();
-    return new Table{ForkSafeMutex(), std::move(entries)};
-  }();
-  return *instance;
+    return Table{ForkSafeMutex(), std::move(entries)};
+  });
 }
 
 std::string text_of(const Device& device) {

@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "compile/packing.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/device/disk_cache.h"
@@ -55,15 +56,23 @@ std::string find_build_identity() {
   return identity;
 }
 
+std::optional<Compiled> unless_damaged(const ir::Node& outputs, std::string_view bytes) {
+  try {
+    return unpack(outputs, bytes);
+  } catch (const FileError&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Compiled compile_or_load(const ir::Node& outputs, const Target& target, const CompileOptions& options) {
-  static const std::string identity = find_build_identity();
+  const std::string& identity = lasting([] { return find_build_identity(); });
   const DiskCache disk = DiskCache::standard();
   if (identity.empty() || !disk.problem().empty()) return compile(outputs, target, options);
   const std::string key = digest({"schedule 1", identity, std::to_string(outputs.hash()), pack(target, options)});
   if (const std::optional<std::string> bytes = disk.read(key)) {
-    if (std::optional<Compiled> stored = unpack(outputs, *bytes)) {
+    if (std::optional<Compiled> stored = unless_damaged(outputs, *bytes)) {
       publish({.site = "cache",
                .op = target.name,
                .chose = "a stored schedule",

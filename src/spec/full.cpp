@@ -1,3 +1,4 @@
+#include "base/lasting.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
 
@@ -30,11 +31,12 @@ SpecRule pipelined(std::string name, Op op, rules::Test is_added) {
 }  // namespace
 
 const Spec& full_spec() {
-  static const Spec spec("full", {legal_at(tensor_spec()), legal_at(kernel_spec()), legal_at(tile_spec()),
-                                  legal_at(program_spec()), lowered_with_untyped_indices(),
-                                  pipelined("a ring's tile at one of its stages", Op::Tile, rules::is_whole),
-                                  pipelined("a copy in that reports to a signal", Op::CopyIn, rules::is_address)});
-  return spec;
+  return lasting([] {
+    return Spec("full", {legal_at(tensor_spec()), legal_at(kernel_spec()), legal_at(tile_spec()),
+                         legal_at(program_spec()), lowered_with_untyped_indices(),
+                         pipelined("a ring's tile at one of its stages", Op::Tile, rules::is_whole),
+                         pipelined("a copy in that reports to a signal", Op::CopyIn, rules::is_address)});
+  });
 }
 
 }  // namespace pellucid::ir

@@ -1,3 +1,4 @@
+#include "base/lasting.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
 
@@ -63,9 +64,9 @@ Rules loop_nest_rules() {
 
 const Spec& kernel_spec() {
   using namespace rules;
-  static const Spec spec =
-      Spec("kernel", kernel_rules() + loop_nest_rules() + movement_rules() + tile_product_rules()) + shared_spec();
-  return spec;
+  return lasting([] {
+    return Spec("kernel", kernel_rules() + loop_nest_rules() + movement_rules() + tile_product_rules()) + shared_spec();
+  });
 }
 
 }  // namespace pellucid::ir

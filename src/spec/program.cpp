@@ -1,3 +1,4 @@
+#include "base/lasting.h"
 #include "ir/windows.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/spec/stages.h"
@@ -163,18 +164,18 @@ bool closes(const Node& n, const Node& opener) {
 }  // namespace
 
 const Spec& rules::untyped_program_spec() {
-  static const Spec spec =
-      Spec("program", refusals() + scalar_code_rules() + thread_rules() + background_rules() + fragment_rules()) +
-      shared_spec();
-  return spec;
+  return lasting([] {
+    return Spec("program", refusals() + scalar_code_rules() + thread_rules() + background_rules() + fragment_rules()) +
+           shared_spec();
+  });
 }
 
 const Spec& program_spec() {
-  static const Spec spec =
-      Spec("program",
-           {insist("a program has no untyped index, except a symbol that it casts", {}, has_no_untyped_index)}) +
-      untyped_program_spec();
-  return spec;
+  return lasting([] {
+    return Spec("program",
+                {insist("a program has no untyped index, except a symbol that it casts", {}, has_no_untyped_index)}) +
+           untyped_program_spec();
+  });
 }
 
 void verify_program(const Program& program, std::string_view pass) {

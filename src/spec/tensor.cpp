@@ -1,5 +1,6 @@
 #include <optional>
 
+#include "base/lasting.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
@@ -199,9 +200,9 @@ Rules movement_rules() {
 
 const Spec& tensor_spec() {
   using namespace rules;
-  static const Spec spec =
-      Spec("tensor", Rules{no_vectors()} + tensor_rules() + placement_rules() + movement_rules()) + shared_spec();
-  return spec;
+  return lasting([] {
+    return Spec("tensor", Rules{no_vectors()} + tensor_rules() + placement_rules() + movement_rules()) + shared_spec();
+  });
 }
 
 }  // namespace pellucid::ir

@@ -1,3 +1,4 @@
+#include "base/lasting.h"
 #include "ir/windows.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
@@ -125,9 +126,9 @@ Rules tile_product_rules() {
 
 const Spec& tile_spec() {
   using namespace rules;
-  static const Spec spec =
-      Spec("tile", loop_nest_rules() + structure_rules() + tile_rules() + tile_product_rules()) + shared_spec();
-  return spec;
+  return lasting([] {
+    return Spec("tile", loop_nest_rules() + structure_rules() + tile_rules() + tile_product_rules()) + shared_spec();
+  });
 }
 
 }  // namespace pellucid::ir

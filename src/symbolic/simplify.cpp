@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/lasting.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/scalar.h"
 #include "symbolic/index_rules.h"
@@ -78,7 +79,7 @@ std::vector<Rule> general_rules() {
 }  // namespace
 
 const RuleSet& simplify_rules() {
-  static const RuleSet rules = [] {
+  return lasting([] {
     std::vector<Rule> all = (RuleSet(general_rules()) + index_rules()).rules();
     // A tensor or a vector keeps its shape, which a constant or a dropped source would lose.
     for (Rule& rule : all) {
@@ -86,9 +87,8 @@ const RuleSet& simplify_rules() {
         return m.root().rank() == 0 && m.root().lanes() == 1 ? replace(m) : keep;
       };
     }
-    return all;
-  }();
-  return rules;
+    return RuleSet(std::move(all));
+  });
 }
 
 bool provable(const Node& condition) {

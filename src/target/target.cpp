@@ -1,6 +1,7 @@
 #include "pellucid/target/target.h"
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "target/overlap.h"
 #include "target/vulkan.h"
 
@@ -149,18 +150,19 @@ Target apple() {
 }
 
 const std::vector<Target>& targets() {
-  static const std::vector<Target> all{
-      x86("x86-avx512", 64, 32, 1024 * kKiB),
-      x86("x86-avx2", 32, 16, 512 * kKiB),
-      processor("generic", 16, 16, 256 * kKiB),
-      hopper(),
-      processor("arm-neon", 16, 32, 1024 * kKiB),
-      apple(),
-      nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB),
-      typical_vulkan_target(),
-      minimum_vulkan_target(),
-  };
-  return all;
+  return lasting([] {
+    return std::vector<Target>{
+        x86("x86-avx512", 64, 32, 1024 * kKiB),
+        x86("x86-avx2", 32, 16, 512 * kKiB),
+        processor("generic", 16, 16, 256 * kKiB),
+        hopper(),
+        processor("arm-neon", 16, 32, 1024 * kKiB),
+        apple(),
+        nvidia("sm_80", 108, 99 * kKiB, 40960 * kKiB),
+        typical_vulkan_target(),
+        minimum_vulkan_target(),
+    };
+  });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/float_environment.h"
 #include "grad/rules.h"
 #include "ops/calls.h"
 #include "pellucid/base/decisions.h"
@@ -120,6 +121,7 @@ Tensor Builder::tensor_or_number(ir::Node result) const {
 
 Tensor map_elements(std::string_view op, ops::Domain domain, std::initializer_list<const Tensor*> operands,
                     const ops::Definition& definition) {
+  const StandardFloats floats;
   Builder builder(op);
   ops::Values values;
   for (const Tensor* operand : operands) values.push_back(builder.value(*operand));

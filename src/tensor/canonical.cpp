@@ -4,8 +4,10 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "ops/calls.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/threads.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
 
@@ -67,10 +69,10 @@ void keep_changing(std::uint64_t skeleton, std::vector<Site>& sites) {
     ir::Scalar last;
     int changes = 0;
   };
-  static std::mutex mutex;
-  static auto& skeletons = *new std::unordered_map<std::uint64_t, std::vector<History>>;
+  auto& skeletons = lasting([] { return std::unordered_map<std::uint64_t, std::vector<History>>(); });
 
-  const std::lock_guard lock(mutex);
+  std::vector<Op> newly_changing;
+  std::unique_lock lock(lasting([] { return ForkSafeMutex(); }));
   if (skeletons.size() >= kMaxSkeletons && !skeletons.contains(skeleton)) skeletons.clear();
   std::vector<History>& histories = skeletons[skeleton];
   std::vector<Site> changing;
@@ -79,15 +81,19 @@ void keep_changing(std::uint64_t skeleton, std::vector<Site>& sites) {
     History& history = histories[i];
     if (history.changes < kChangesBeforeLifting && std::exchange(history.last, sites[i].value) != sites[i].value &&
         ++history.changes == kChangesBeforeLifting) {
-      publish({.site = "constant",
-               .op = std::string(ir::name_of(sites[i].node.op())),
-               .chose = "a run-time scalar",
-               .instead_of = "a constant in the kernel",
-               .because = "it keeps changing between graphs that are otherwise equal"});
+      newly_changing.push_back(sites[i].node.op());
     }
     if (history.changes == kChangesBeforeLifting && changing.size() < kMaxLifted) changing.push_back(sites[i]);
   }
+  lock.unlock();
   sites = std::move(changing);
+  for (const Op op : newly_changing) {
+    publish({.site = "constant",
+             .op = std::string(ir::name_of(op)),
+             .chose = "a run-time scalar",
+             .instead_of = "a constant in the kernel",
+             .because = "it keeps changing between graphs that are otherwise equal"});
+  }
 }
 
 Node symbol_for(const Site& site, const std::string& name) {

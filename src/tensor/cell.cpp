@@ -6,6 +6,10 @@
 #include <unordered_map>
 
 #include "base/fail.h"
+#include "base/fork_order.h"
+#include "base/lasting.h"
+#include "pellucid/base/interrupts.h"
+#include "pellucid/base/threads.h"
 #include "pellucid/ir/build.h"
 #include "tensor/capture.h"
 
@@ -18,14 +22,16 @@ struct Registry {
   std::unordered_map<std::uint64_t, Cell*> pending;  // By the hash of their node.
 };
 
-// Never destroyed, since tensors in static storage may outlive any order of destruction.
 Registry& registry() {
-  static Registry* const instance = [] {
-    const auto unlock = [] { registry().mutex.unlock(); };
-    pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
-    return new Registry;
-  }();
-  return *instance;
+  return lasting([] { return Registry(); });
+}
+
+[[gnu::constructor(kForkOrderOfCells)]] void watch_forks() {
+  const auto in_child = [] {
+    std::construct_at(&registry().released);  // The threads that waited for it are gone.
+    registry().mutex.unlock();
+  };
+  pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); }, in_child);
 }
 
 }  // namespace
@@ -52,7 +58,14 @@ long holders_of(const ir::Node& buffer_node) { return buffer_node.as<ir::BufferI
 
 CellLock::CellLock() : lock_(registry().mutex) {}
 
-void CellLock::wait() { registry().released.wait(lock_); }
+void CellLock::wait() {
+  // The host takes its own lock back afterwards, and whoever has that by then may need this one.
+  wait_as_guest([&] {
+    registry().released.wait(lock_);
+    lock_.unlock();
+  });
+  lock_.lock();
+}
 
 void CellLock::wake_waiters() { registry().released.notify_all(); }
 
@@ -112,14 +125,33 @@ void Cell::write(Contents next) {
 
 Contents Cell::load() const {
   CellLock lock;
-  while (busy) lock.wait();
+  while (must_wait(lock)) lock.wait();
   return contents;
 }
 
 void Cell::store(Contents next) {
   CellLock lock;
-  while (busy) lock.wait();
+  while (busy && claimed_in_ == fork_generation()) lock.wait();
+  busy = false;
   swap(lock, next);
+}
+
+bool Cell::replace(const ir::Node& expected, Contents next) {
+  const CellLock lock;
+  if (busy || contents.node != expected) return false;
+  swap(lock, next);
+  return true;
+}
+
+bool Cell::must_wait(const CellLock& /*lock*/) const {
+  if (!busy || claimed_in_ == fork_generation()) return busy;
+  if (being_overwritten_) {
+    fail<ValueError>(
+        "this tensor has no value: another thread was writing to it when the process forked. Assign to it, or fork "
+        "between that thread's calls.");
+  }
+  busy = false;
+  return false;
 }
 
 void Cell::swap(const CellLock& /*lock*/, Contents& other) {
@@ -177,6 +209,12 @@ Claim::~Claim() {
 void Claim::add(const CellLock& /*lock*/, Cell& cell) {
   cells_.push_back(cell.shared_from_this());
   cell.busy = true;
+  cell.claimed_in_ = fork_generation();
+  cell.being_overwritten_ = false;
+}
+
+void Claim::start_overwriting(const CellLock& /*lock*/) const {
+  for (const CellPtr& cell : cells_) cell->being_overwritten_ = true;
 }
 
 void Claim::replace(std::size_t i, Contents next) { replacements_.emplace_back(cells_.at(i).get(), std::move(next)); }

@@ -65,6 +65,12 @@ struct Cell : std::enable_shared_from_this<Cell> {
   /// The same, past any capture. Both wait while the cell is busy.
   [[nodiscard]] Contents load() const;
   void store(Contents next);
+  /// Stores only if the cell is not busy and still holds `expected`, and says whether it did.
+  [[nodiscard]] bool replace(const ir::Node& expected, Contents next);
+
+  /// Whether the cell is busy. The child of a fork lacks the thread that claimed it, so there the cell is released, or
+  /// this throws ValueError if its contents may be half overwritten.
+  [[nodiscard]] bool must_wait(const CellLock& lock) const;
 
   /// Swaps the contents with `other`, for the caller to drop once the lock is gone.
   void swap(const CellLock& lock, Contents& other);
@@ -74,7 +80,7 @@ struct Cell : std::enable_shared_from_this<Cell> {
 
   Contents contents;
   /// An evaluation or a replay is about to replace the contents, and may be overwriting the old ones.
-  bool busy = false;
+  mutable bool busy = false;
   /// The capture that made the cell, while its contents refer to that capture's stand-ins.
   std::atomic<std::uint64_t> capture;
   /// Counts the times that a handle let go of the cell, after which a function may mean another cell by that name.
@@ -83,11 +89,14 @@ struct Cell : std::enable_shared_from_this<Cell> {
   std::string owner;
 
  private:
+  friend class Claim;
   friend std::vector<std::shared_ptr<Cell>> pending_cells(const CellLock& lock, const ir::Node& node);
 
   void enlist();
   void delist();
 
+  std::uint32_t claimed_in_ = 0;  // A fork generation.
+  bool being_overwritten_ = false;
   bool listed_ = false;
   Cell* next_ = nullptr;  // Among the pending cells whose nodes have one hash.
   Cell* previous_ = nullptr;
@@ -107,6 +116,8 @@ class Claim {
   ~Claim();
 
   void add(const CellLock& lock, Cell& cell);
+  /// Notes that from now on the memory behind the contents may change.
+  void start_overwriting(const CellLock& lock) const;
   [[nodiscard]] const std::vector<CellPtr>& cells() const { return cells_; }
 
   /// Gives cell `i` these contents when the claim ends.

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "ops/calls.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/ir/graph.h"
@@ -56,7 +57,7 @@ Node outputs_of(const Claim& claim) {
 /// Claims those of the cells that are pending and can be computed with the first of them.
 Group claim_group(const std::vector<Cell*>& cells, Device* fallback, Claim& claim) {
   CellLock lock;
-  while (std::ranges::any_of(cells, &Cell::busy)) lock.wait();
+  while (std::ranges::any_of(cells, [&](const Cell* cell) { return cell->must_wait(lock); })) lock.wait();
   Group group;
   for (Cell* cell : cells) {
     Contents& contents = cell->contents;
@@ -72,7 +73,7 @@ Group claim_group(const std::vector<Cell*>& cells, Device* fallback, Claim& clai
 /// reusing it or carrying it round a loop, so then it is stored, and so are the live tensors that follow from it.
 void claim_recomputed(const Group& group, Claim& claim) {
   constexpr std::size_t kRemembered = 1 << 14;
-  static auto& fused = *new std::unordered_set<std::uint64_t>;
+  auto& fused = lasting([] { return std::unordered_set<std::uint64_t>(); });
 
   const Nodes order = ir::toposort(outputs_of(claim));
   ir::NodeSet again;
@@ -146,7 +147,9 @@ std::vector<BufferPtr> run(const Node& outputs, const Group& group, const Claim&
   }
   BoundGraph graph = bound_graph(outputs, group, donatable(outputs, claim));
   graph.outputs = lift_changing_constants(graph.outputs, graph.bindings);
-  return make_executable(graph.outputs, *graph.device, graph.options)->run(graph.inputs, graph.bindings);
+  const ExecutablePtr executable = make_executable(graph.outputs, *graph.device, graph.options);
+  if (!graph.options.donated.empty()) claim.start_overwriting(CellLock());
+  return executable->run(graph.inputs, graph.bindings);
 }
 
 /// Computes one group of the cells. Gives the Buffer node of each value that other graphs should now refer to.

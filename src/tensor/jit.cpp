@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "ops/calls.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/threads.h"
 #include "pellucid/tensor/gradients.h"
 #include "tensor/replay.h"
 
@@ -45,7 +46,7 @@ void check_dims(const JitOptions& options) {
 struct JitCache::State {
   JitOptions options;
   std::vector<ReplayPtr> replays;  ///< Oldest first, guarded by the CellLock.
-  std::mutex capturing;
+  ForkSafeMutex capturing{ForkSafeMutex::Hold::Long};
 
   ReplayPtr find(std::span<const Argument> arguments, std::string_view key) const {
     const Numerics policy = current_numerics();

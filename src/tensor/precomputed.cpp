@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/float_environment.h"
+#include "base/lasting.h"
 #include "base/mappings.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/threads.h"
@@ -46,8 +47,7 @@ struct Formula {
 class SharedValues {
  public:
   static SharedValues& instance() {
-    static auto* const values = new SharedValues;
-    return *values;
+    return lasting([] { return SharedValues(); });
   }
 
   /// The value that is held already, or else `fresh`, which may be null.
@@ -200,8 +200,8 @@ Precomputed::ProgramPtr Precomputed::complete(std::vector<BufferPtr>& inputs, co
   std::vector<int> restless;
   for (auto& [slot, input] : state_->watched) {
     const Stamp stamp = stamp_of(*inputs[slot]);
+    if (input.stamp != stamp) state_->current = false;
     input.changes = std::exchange(input.stamp, stamp) == stamp ? 0 : input.changes + 1;
-    if (input.changes != 0) state_->current = false;
     if (input.changes == kMostChanges) restless.push_back(slot);
   }
   if (!restless.empty()) {

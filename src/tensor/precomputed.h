@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "pellucid/base/threads.h"
 #include "pellucid/runtime/executable.h"
 #include "pellucid/runtime/origins.h"
 
@@ -50,7 +50,7 @@ class Precomputed {
   void give_up(const std::vector<int>& slots, const char* because);
 
   Source source_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_{ForkSafeMutex::Hold::Long};
   std::unique_ptr<State> state_;
 };
 

@@ -4,7 +4,9 @@
 #include <map>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "ops/random.h"
+#include "pellucid/base/threads.h"
 #include "tensor/builder.h"
 #include "tensor/capture.h"
 
@@ -15,15 +17,13 @@ using ir::Node;
 using Words = std::array<std::uint64_t, 2>;
 
 struct Generators {
-  std::mutex mutex;
+  ForkSafeMutex mutex{ForkSafeMutex::Hold::Long};
   std::uint64_t seed = 0;
   std::map<std::string, Tensor> states;
 };
 
-// Never destroyed, since its buffers must not outlive their devices' drivers.
 Generators& generators() {
-  static auto* const instance = new Generators;
-  return *instance;
+  return lasting([] { return Generators(); });
 }
 
 Contents stored(const Words& words, Device& device) {
@@ -57,13 +57,13 @@ Tensor next(Tensor& state) {
     return current;
   }
   // Outside a capture the state is advanced on the host, so that every draw has the same graph and no history.
-  static std::mutex drawing;
-  const std::lock_guard lock(drawing);
-  Words words{};
-  state.copy_to<std::uint64_t>(words);
-  Device& where = device(state.device());
-  Cell::of(state).store(stored({words[0], words[1] + 1}, where));
-  return Cell::tensor(stored(words, where));
+  for (Cell& cell = Cell::of(state);;) {
+    const Contents seen = cell.read();
+    Words words{};
+    Cell::tensor(seen).copy_to<std::uint64_t>(words);
+    Device& where = device_or_default(seen.device);
+    if (cell.replace(seen.node, stored({words[0], words[1] + 1}, where))) return Cell::tensor(stored(words, where));
+  }
 }
 
 template <class Draw>
@@ -78,14 +78,21 @@ Tensor draw(std::string_view op, const DrawOptions& options, const Draw& build) 
 
 void seed(std::uint64_t seed) {
   if (Capture::current() != nullptr) state_of(device_or_default(nullptr));
-  Generators& all = generators();
-  const std::lock_guard lock(all.mutex);
-  all.seed = seed;
-  for (auto& [name, state] : all.states) {
+  // A write may wait for another thread's call, so it is made without the lock.
+  std::vector<std::pair<std::string, Tensor*>> states;
+  {
+    Generators& all = generators();
+    const std::lock_guard lock(all.mutex);
+    all.seed = seed;
+    for (auto& [name, state] : all.states) {
+      if (state.defined()) states.emplace_back(name, &state);
+    }
+  }
+  for (const auto& [name, state] : states) {
     Device& where = device(name);
     // A jitted function works on one device.
     if (Capture::current() == nullptr || &where == &device_or_default(nullptr))
-      Cell::of(state).write(stored({seed, 0}, where));
+      Cell::of(*state).write(stored({seed, 0}, where));
   }
 }
 

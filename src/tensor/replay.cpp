@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/float_environment.h"
 #include "pellucid/device/backend.h"
 #include "pellucid/device/group.h"
 #include "runtime/staged.h"
@@ -248,6 +249,7 @@ Replay::Outcome Replay::gather(const CellLock& lock, Arguments arguments, Call& 
     if (cell.busy) return Outcome::Aliased;
     call.claim.add(lock, cell);
   }
+  if (!options_.donated.empty()) call.claim.start_overwriting(lock);
   std::size_t claimed = 0;
   for (int i = 0; !written_.empty() && i < std::ssize(trace_.variables); ++i) {
     if ((trace_.variables[i].cell || arguments[i].tensor != nullptr) && cell_of(i, arguments).busy) ++claimed;
@@ -287,6 +289,7 @@ void Replay::check(Call& call) const {
       fail<ValueError>("{}: {} is both {} and {}", name_, symbol.name, earlier, call.sizes[i]);
     }
   }
+  const StandardFloats floats;
   scalars_.evaluate(call.registers);
   for (std::size_t i = 0; i < assumptions_.size(); ++i) {
     if (call.registers[assumptions_[i]].bits != 0) continue;
@@ -303,16 +306,17 @@ void Replay::check(Call& call) const {
 }
 
 Replay::Outcome Replay::prepare(Arguments arguments, Call& call) const {
-  const auto any_busy = [&] {
+  const auto any_busy = [&](const CellLock& lock) {
     for (int i = 0; i < std::ssize(trace_.variables); ++i) {
-      if ((trace_.variables[i].cell || arguments[i].tensor != nullptr) && cell_of(i, arguments).busy) return true;
+      if ((trace_.variables[i].cell || arguments[i].tensor != nullptr) && cell_of(i, arguments).must_wait(lock))
+        return true;
     }
     return false;
   };
   do {
     if (!call.pending.empty()) evaluate(std::exchange(call.pending, {}), device_);
     CellLock lock;
-    while (any_busy()) lock.wait();
+    while (any_busy(lock)) lock.wait();
     if (!fits(lock, arguments)) return Outcome::Changed;
     for (const Input& input : inputs_) {
       if (input.constant) continue;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/formulas.h"
+#include "pellucid/base/threads.h"
 #include "pellucid/tensor/graph.h"
 #include "tensor/capture.h"
 #include "tensor/precomputed.h"
@@ -97,7 +98,7 @@ class Replay {
 
   std::unique_ptr<Precomputed> precomputed_;  ///< Null if no input is constant.
 
-  mutable std::mutex compiling_;
+  mutable ForkSafeMutex compiling_{ForkSafeMutex::Hold::Long};
   mutable ExecutablePtr executable_;
   mutable std::atomic<bool> compiled_{false};
 };

@@ -1,6 +1,7 @@
 #include "pellucid/tensor/tensor.h"
 
 #include "base/fail.h"
+#include "base/float_environment.h"
 #include "grad/backward.h"
 #include "ops/calls.h"
 #include "ops/movement.h"
@@ -109,6 +110,7 @@ Tensor Tensor::to(const std::string& device) const {
 }
 
 void Tensor::read(DType dtype, void* to, std::size_t count) const {
+  const StandardFloats floats;
   if (const ir::Node own = node(); own.is(ir::Op::Const) && count == 1) {
     convert_element(own.dtype(), ir::scalar_of(own), dtype, to);
     return;

@@ -11,6 +11,7 @@
 #include "backends/cpu/pool.h"
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/lasting.h"
 #include "base/posix.h"
 #include "device/group_backend.h"
 #include "pellucid/base/switches.h"
@@ -45,10 +46,16 @@ std::string unique_path(const posix::Descriptor& file) {
   return path + std::to_string(file.get());
 }
 
+/// A fork waits for it, since a child cannot use a loader that was at work.
+ForkSafeMutex& loader_mutex() {
+  return lasting([] { return ForkSafeMutex(); });
+}
+
 /// From a private copy, never from the cache, which may be evicted or may forbid execution.
 void* open_library(const std::string& code) {
   std::string problem;
   const auto open = [&](bool written, const std::string& path) {
+    const std::lock_guard lock(loader_mutex());
     void* library = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
     if (library == nullptr) problem += (written ? dlerror() : posix::last_error()) + std::string(". ");
     return library;
@@ -68,7 +75,10 @@ void* open_library(const std::string& code) {
 class Library final : public LoadedModule {
  public:
   explicit Library(const Binary& binary) : handle_(open_library(binary.code)) {}
-  ~Library() override { dlclose(handle_); }
+  ~Library() override {
+    const std::lock_guard lock(loader_mutex());
+    dlclose(handle_);
+  }
   Library(const Library&) = delete;
   Library& operator=(const Library&) = delete;
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/float_environment.h"
+#include "base/lasting.h"
 #include "base/thread.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/threads.h"
@@ -204,8 +205,8 @@ struct SharedPool {
 void run_blocks(const Job& job) {
   const StandardFloats floats;
   if (const int threads = thread_count(); job.blocks > 1 && threads > 1) {
-    static auto* const shared = new SharedPool;
-    if (const std::unique_lock lock(shared->busy, std::try_to_lock); lock) return shared->get(threads).run(job);
+    SharedPool& shared = lasting([] { return SharedPool(); });
+    if (const std::unique_lock lock(shared.busy, std::try_to_lock); lock) return shared.get(threads).run(job);
   }
   thread_local LocalArea local;
   job.entry(job.buffers, job.scalars, 0, job.blocks, local.reserve(job.local_bytes));
