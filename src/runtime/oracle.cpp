@@ -52,6 +52,22 @@ Node cut_at(const Node& tensor, const NodeSet& known, Nodes& operands) {
       [&](const Node& node) { return !is_operand(node) && !node.is(Op::Tuple); });
 }
 
+/// `tensor` over what its launch reads. In place of what the compiler made up, such as partial sums or an aligned copy,
+/// it takes what the launch that made that read.
+Node cut_at_reads(const Node& tensor, NodeSet known, const NodeMap<std::size_t>& makers,
+                  const std::vector<NodeSet>& reads, Nodes& operands) {
+  while (true) {
+    Node cut = cut_at(tensor, known, operands);
+    if (std::ranges::all_of(operands, [&](const Node& operand) { return known.contains(operand); })) return cut;
+    const std::size_t before = known.size();
+    for (const Node& read : NodeSet(known)) {
+      if (!makers.contains(read) || std::ranges::count(operands, read) != 0) continue;
+      known.insert(reads[makers.at(read)].begin(), reads[makers.at(read)].end());
+    }
+    if (known.size() == before) return cut;
+  }
+}
+
 /// Seeded values from -2 to 2, none of them zero, so that every term of a sum shows in it.
 BufferPtr small_integers(Device& device, DType dtype, std::int64_t count, std::uint64_t state) {
   // A prime, so that no two rows or tiles of a large buffer are alike.
@@ -165,12 +181,12 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optio
     }
   }
 
-  NodeSet earlier;
+  NodeMap<std::size_t> makers;
+  std::vector<NodeSet> own(launches.size());
   for (std::size_t i = 0; i < launches.size(); ++i) {
     const Launch& launch = launches[i];
-    NodeSet own;
     for (const Node& read : reads_[i]) {
-      if (read && (read.is(Op::Param) || earlier.contains(read))) own.insert(read);
+      if (read && (read.is(Op::Param) || makers.contains(read))) own[i].insert(read);
     }
     std::vector<Claim>& claims = claims_.emplace_back();
     for (const int slot : launch.written) {
@@ -180,15 +196,11 @@ Oracle::Oracle(const WatchedCall& call, const VerifyOptions& options, std::optio
       if (only.value_or(i) != i) continue;
       // A write that is not in place starts as a copy of the old value.
       if (!claim.final && is_write(tensor)) tensor = written_over(tensor);
-      claim.tensor = cut_at(tensor, own, claim.operands);
-      // A launch that reads what the compiler made up, such as partial sums, is checked from what those came from.
-      if (!std::ranges::all_of(claim.operands, [&](const Node& operand) { return own.contains(operand); })) {
-        claim.tensor = cut_at(tensor, earlier, claim.operands);
-      }
+      claim.tensor = cut_at_reads(tensor, own[i], makers, own, claim.operands);
       for (const Node& operand : claim.operands) last_use_[operand] = i;
     }
     for (const Claim& claim : claims) {
-      if (claim.final) earlier.insert(launch.tensors[claim.slot]);
+      if (claim.final) makers.emplace(launch.tensors[claim.slot], i);
     }
   }
   for (const auto& [operand, launch] : last_use_) {

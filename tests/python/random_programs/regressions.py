@@ -9,6 +9,15 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = nn.conv2d(x0, x1, None, 3, 1)
         return v0""",
     ),
+    "verify gives no value to a tensor that the kernel computes again": (
+        "interp:sm_90a",
+        """# jit verify grad
+        x0 = data(987, "bfloat16", (2, 1), "whole")
+        x1 = data(621, "bfloat16", (2, 2), "extreme")
+        x2 = data(890, "float64", (2, 1), "whole")
+        v0 = xp.sum(xp.multiply(nn.attention(x0, x0, x0, x1), x2))
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
