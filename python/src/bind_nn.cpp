@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.h"
+#include "pellucid/nn/attention_parts.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/nn/layers.h"
 #include "reduction.h"
@@ -56,6 +57,19 @@ void bind_functions(nb::module_& functions) {
       "softmax(q @ k.mT * scale + mask) @ v over [batch, heads, length, d], where k and v may have fewer heads. A bool "
       "mask says which keys to keep. With causal, the queries are the last positions. A query with no key gives "
       "zeros.");
+  functions.def(
+      "_attention_parts",
+      [](const Tensor& q, const Tensor& k, const Tensor& v, const Operand& mask, bool causal, const Operand& scale) {
+        const nn::AttentionParts parts = nn::attention_parts(q, k, v, {mask, causal, scale});
+        return Tensors{parts.output, parts.peak, parts.total};
+      },
+      "q"_a, "k"_a, "v"_a, "mask"_a.none(), "causal"_a, "scale"_a.none());
+  functions.def(
+      "_known_attention",
+      [](const Tensors& parts, const Tensor& q, const Tensor& k, const Tensor& v, const Operand& mask, bool causal, const Operand& scale) {
+        return nn::known_attention({parts.at(0), parts.at(1), parts.at(2)}, q, k, v, {mask, causal, scale});
+      },
+      "parts"_a, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "causal"_a, "scale"_a.none());
   functions.def("dropout", &nn::dropout, "x"_a, "p"_a = 0.5, "training"_a = true,
                 "Zeroes each element with probability p, and scales the others by 1 / (1 - p).");
   functions.def(

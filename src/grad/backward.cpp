@@ -19,7 +19,7 @@ namespace {
 
 bool has_own_rule(const Node& call) {
   const auto& name = call.as<std::string>();
-  return name == "attention" || name == "convolution" || name == "custom" || name == "max_pool" ||
+  return name == "attention" || name == "known_attention" || name == "convolution" || name == "custom" || name == "max_pool" ||
          name == "stop_gradient" || has_function_rule(name);
 }
 
@@ -109,7 +109,7 @@ class Backward {
 
   /// For the Calls whose rules give all gradients at once. Empty for any other node.
   [[nodiscard]] Nodes joint_gradients(const Node& node, const Node& seed) const {
-    if (ops::is_call(node, "attention")) return ops::attention_gradients(node, seed);
+    if (ops::is_call(node, "attention") || ops::is_call(node, "known_attention")) return ops::attention_gradients(node, seed);
     if (ops::is_call(node, "custom")) return custom_rule_(node, seed);
     if (ops::is_call(node, "max_pool")) return {{}, ops::max_pool_gradient(node, seed)};
     if (!ops::is_call(node, "convolution")) return {};

@@ -1,7 +1,6 @@
 #include "pellucid/nn/functions.h"
 
 #include "base/fail.h"
-#include "ops/attention.h"
 #include "ops/contraction.h"
 #include "ops/neural.h"
 #include "ops/reduce.h"
@@ -69,14 +68,6 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   Builder builder("rms_norm");
   const Nodes in{builder.node(x), builder.optional(weight)};
   return builder.tensor(ops::rms_norm(in[0], in[1], eps));
-}
-
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  Builder builder("attention");
-  const Nodes in{builder.node(q), builder.node(k), builder.node(v), builder.optional(options.mask),
-                 options.scale.defined() ? builder.value(options.scale).node : Node()};
-  return builder.tensor(ops::attention(autocast_operand(in[0]), autocast_operand(in[1]), autocast_operand(in[2]), in[3],
-                                       options.causal, in[4]));
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) {

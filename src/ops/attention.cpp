@@ -69,6 +69,22 @@ Node attention_call(const Node& q, const Node& k, const Node& v, const Node& kee
                        {q, k, v, keep, bias, scale});
 }
 
+/// The Output below the result of `attention`.
+Node output_call(Node result) {
+  while (!streamed_kind(result)) result = Node(result[0]);
+  return result;
+}
+
+/// The operands of an Output, or of a known one.
+Nodes operands_of(const Node& call) { return {call[1], call[2], call[3], call[4], call[5], call[6]}; }
+
+AttentionStatistics statistics_of(const Node& call) {
+  if (!streamed_kind(call)) return {call[7], call[8]};
+  const Softmax softmax = softmax_of(call[1], call[2], call[4], call[5], call[6]);
+  return {detached(streamed_call(Streamed::Peak, softmax.peak, operands_of(call))),
+          streamed_call(Streamed::Total, softmax.total, operands_of(call))};
+}
+
 /// What the gradients mix rows by.
 struct Slopes {
   Node probabilities;
@@ -204,13 +220,32 @@ Node attention_in_shares(const Nodes& operands) {
   return reshape(result, {result.shape().begin() + 1, result.shape().end()});
 }
 
+AttentionStatistics attention_statistics(const Node& result) {
+  const auto [peak, total] = statistics_of(output_call(result));
+  const Nodes queries(result.shape().begin(), result.shape().end() - 1);
+  return {reshape(peak, queries), reshape(total, queries)};
+}
+
+Node known_attention(const Node& result, const Node& output, const AttentionStatistics& known) {
+  const Node call = output_call(result);
+  const auto fitted = [&](const Node& x, const Nodes& given, const Nodes& shape) {
+    return convert(reshape(broadcast_to(kOp, x, given), shape), call.dtype());
+  };
+  Nodes sources = operands_of(call);
+  sources.insert(sources.begin(), fitted(output, result.shape(), call.shape()));
+  for (const Node& each : {known.peak, known.total}) {
+    sources.push_back(fitted(each, {result.shape().begin(), result.shape().end() - 1},
+                             with_extent(call.shape(), call.rank() - 1, index(1))));
+  }
+  return reshape(convert(Node(Op::Call, call.dtype(), sources, std::string("known_attention")), result.dtype()),
+                 result.shape());
+}
+
 Nodes attention_gradients(const Node& call, const Node& seed) {
-  Nodes operands(call.sources().begin() + 1, call.sources().end());
+  Nodes operands = operands_of(call);
   const auto& [q, k, v, keep, bias, scale] = std::array{call[1], call[2], call[3], call[4], call[5], call[6]};
   const DType stored = q.dtype();
-  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
-  const Node peak = detached(streamed_call(Streamed::Peak, softmax.peak, operands));
-  const Node total = streamed_call(Streamed::Total, softmax.total, operands);
+  const auto [peak, total] = statistics_of(call);
   Node shift = unless_empty(peak, is_plain(bias) ? peak + log(unless_empty(peak, total, 1)) : peak, 0);
   if (uses_base_two(bias, stored)) shift = shift * std::numbers::log2e;
   const Node share = is_plain(bias) ? like(total, 1) : share_of(peak, total);
@@ -229,7 +264,7 @@ Nodes attention_gradients(const Node& call, const Node& seed) {
   const Node of_k = mix(Streamed::KeyGradient, q);
   const Node of_v = mix(Streamed::ValueGradient, slope);
   const auto scaled = [&](const Node& x) { return convert(x * spread(scale, x), stored); };
-  return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, slopes.scores, of_q * widen(q)};
+  return {{}, scaled(of_q), scaled(of_k), convert(of_v, stored), {}, slopes.scores, of_q * widen(q), {}, {}};
 }
 
 Node rebuilt_attention(const Node& call, const Nodes& operands) {

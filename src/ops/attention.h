@@ -19,12 +19,26 @@ enum class Streamed : std::uint8_t {
   ValueGradient,
 };
 
+inline constexpr int kShiftSource = 8;
+
 std::string_view call_name(Streamed kind);
 std::optional<Streamed> streamed_kind(const Node& node);
 constexpr bool is_gradient(Streamed kind) { return kind >= Streamed::QueryGradient; }
 
 /// Narrows an Output. The mask and the scale may be null.
 Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale);
+
+struct AttentionStatistics {
+  Node peak;
+  Node total;
+};
+
+/// The Peak and the Total that go with a result of `attention`, in its shape without the last axis.
+AttentionStatistics attention_statistics(const Node& result);
+
+/// That result with `output` for its value. Its Output becomes Call{"known_attention"}(output, the Output's operands,
+/// peak, total), whose gradients are those of the Output.
+Node known_attention(const Node& result, const Node& output, const AttentionStatistics& known);
 
 /// What each source of an Output gets when it has the gradient `seed`. That of the scale is still to be summed.
 Nodes attention_gradients(const Node& call, const Node& seed);

@@ -257,6 +257,8 @@ class Preparer {
     if (ops::streamed_kind(call) == ops::Streamed::Output) {
       if (const Node shared = split_keys(call, target_, result_); shared != call) return shared;
     }
+    // Each query's shift is needed for every key, so it is loaded as it is.
+    if (is_gradient(*ops::streamed_kind(call))) result_.stored.insert(under_views(call[ops::kShiftSource]));
     const bool by_engine = tile::streaming_row(shape, target_) != nullptr;
     if (!by_engine && !tile::subgroup_streaming_row(shape, target_)) return call;
     Nodes sources = call.sources();

@@ -36,7 +36,7 @@ def operators(names: str) -> list[Any]:
 
 # These may name axis 0 of a tensor that has none.
 _ALONG_AN_AXIS = set(
-    operators("""_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data gather index_select sort
+    operators("""_softmax _softmax_backward_data gather index_select sort
         sort.stable topk scatter.src scatter.value scatter_add scatter_reduce.two""")
 )
 

@@ -57,29 +57,9 @@ def _softmax(call: Call, x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
     return pel.nn.softmax(cast(x, call.dtype), dim)
 
 
-@lowers("_log_softmax")
-def _log_softmax(call: Call, x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
-    return pel.nn.log_softmax(cast(x, call.dtype), dim)
-
-
 @lowers("_softmax_backward_data")
 def _softmax_backward(_call: Call, seed: Tensor, y: Tensor, dim: int, _dtype: Any) -> Tensor:
     return wide(y) * (wide(seed) - pel.sum(wide(seed) * wide(y), dim, keepdims=True))
-
-
-@lowers("_log_softmax_backward_data")
-def _log_softmax_backward(_call: Call, seed: Tensor, y: Tensor, dim: int, _dtype: Any) -> Tensor:
-    return wide(seed) - pel.exp(wide(y)) * pel.sum(wide(seed), dim, keepdims=True)
-
-
-@lowers("nll_loss_backward")
-def _nll_loss_backward(
-    call: Call, seed: Tensor, _x: Tensor, target: Tensor, weight: Maybe, reduction: int, ignored: Any, total: Tensor
-) -> Tensor:
-    share = seed / total if reduction == 1 else seed
-    share = share[..., None] if share.ndim else share
-    hit = (call.positions(call.shape, -1) == target[..., None]) & (target != ignored)[..., None]
-    return pel.where(hit, -share if weight is None else -share * weight, 0)
 
 
 @lowers("native_dropout")

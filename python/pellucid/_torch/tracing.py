@@ -17,8 +17,9 @@ from pellucid._torch.sizes import find_sources
 
 aten = torch.ops.aten
 
-# Core operators, and a few others, that PyTorch can also write in simpler ones.
-_ALSO_DECOMPOSED = """_batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+# Core operators, and a few others, that PyTorch can also write in simpler ones. Of a log-softmax in parts, the backward
+# graph keeps two numbers a row and not a wide copy of the logits.
+_ALSO_DECOMPOSED = """_log_softmax _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     batch_norm_backward grid_sampler_2d linalg_vector_norm native_batch_norm upsample_bicubic2d
     upsample_bilinear2d upsample_trilinear3d"""
 
@@ -28,11 +29,22 @@ def _split(x: torch.Tensor, sizes: Sequence[Any], dim: int = 0) -> list[torch.Te
     return [aten.slice(x, dim, start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
 
+def _nll_loss_backward(
+    seed: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: Any, reduction: int, ignored: Any, total: Any
+) -> torch.Tensor:
+    """PyTorch's own scatters into zeros. This fuses with what follows, and reads nothing of `x`."""
+    share, target = -(seed / total if reduction == 1 else seed), target.reshape(*x.shape[:-1], 1)
+    share = share.reshape(target.shape) if share.ndim else share
+    hit = (torch.arange(x.shape[-1], device=x.device) == target) & (target != ignored)
+    return torch.where(hit, share if weight is None else share * weight, 0)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(core_aten_decompositions().items()) | get_decompositions(operators(_ALSO_DECOMPOSED))
     # As slices, the parts are views that the backward graph can take again from the whole.
     table[aten.split_with_sizes.default] = _split
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
     kept = LOWERINGS.keys() - {aten._unsafe_view.default, aten.detach.default}
     # This decomposition gives another second result than the one that the operator's own gradient takes.
     kept |= {aten._scaled_dot_product_flash_attention_for_cpu.default}
