@@ -23,6 +23,8 @@ target_link_libraries(pellucid_python PRIVATE pellucid)
 target_compile_definitions(pellucid_python PRIVATE PELLUCID_VERSION="${PROJECT_VERSION}")
 # Bindings only forward, so a higher level would cost build time and gain nothing.
 target_compile_options(pellucid_python PRIVATE $<$<NOT:$<BOOL:${CMAKE_COMPILE_WARNING_AS_ERROR}>>:-O1>)
+# The way into a jitted function is the exception, since it is a large part of a small call.
+set_source_files_properties(src/bind_jit.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_options(pellucid_python PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)

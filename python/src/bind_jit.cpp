@@ -13,8 +13,6 @@
 namespace pellucid::python {
 namespace {
 
-using Leaf = std::function<nb::object(nb::handle)>;
-
 /// Turns a container that holds itself into Python's RecursionError.
 struct Descent {
   Descent() {
@@ -31,6 +29,7 @@ bool is_sequence(nb::handle tree) {
 }
 
 /// The same lists, tuples and dicts over other leaves. `made` gets each new list and dict, after those inside it.
+template <class Leaf>
 nb::object map_tree(nb::handle tree, const Leaf& leaf, nb::list* made = nullptr) {  // NOLINT(misc-no-recursion)
   const bool is_dict = nb::isinstance<nb::dict>(tree);
   if (!is_dict && !is_sequence(tree)) return leaf(tree);
@@ -60,6 +59,14 @@ nb::handle type_of() {
 nb::handle tensor_mark() { return type_of<Tensor>(); }
 nb::handle number_mark() { return reinterpret_cast<PyObject*>(&PyFloat_Type); }
 nb::handle integer_mark() { return type_of<RunTimeSize>(); }
+
+/// As nb::cast, without its search for the type.
+nb::object wrapped(Tensor&& tensor) {
+  nb::object object = nb::inst_alloc(type_of<Tensor>());
+  new (nb::inst_ptr<Tensor>(object)) Tensor(std::move(tensor));
+  nb::inst_mark_ready(object);
+  return object;
+}
 
 /// The arguments of one call as a JitCache takes them.
 class Flat {
@@ -166,10 +173,10 @@ class Function {
 
     auto tensor = results->tensors.begin();
     auto integer = results->integers.begin();
-    const Leaf value_of = [&](nb::handle leaf) {
+    const auto value_of = [&](nb::handle leaf) -> nb::object {
       if (leaf.is(integer_mark())) return to_python(*integer++);
       if (leaf.is(number_mark())) return item_of(*tensor++);
-      return leaf.is(tensor_mark()) ? nb::cast(std::move(*tensor++)) : nb::borrow(leaf);
+      return leaf.is(tensor_mark()) ? wrapped(std::move(*tensor++)) : nb::borrow(leaf);
     };
     auto* const structure = static_cast<PyObject*>(results->structure.get());
     nb::object result = map_tree(PyTuple_GET_ITEM(structure, 0), value_of);
@@ -225,7 +232,7 @@ class Function {
     auto kind = flat.leaves.begin();
     auto tensor = stand_ins.tensors.begin();
     auto integer = stand_ins.integers.begin();
-    const Leaf stand_in = [&](nb::handle leaf) {
+    const auto stand_in = [&](nb::handle leaf) {
       if (kind == flat.leaves.end()) throw ValueError("jit: another thread changed an argument during the call");
       const char what = *kind++;
       if (what != 't') return what == 'i' ? to_python(*integer++) : nb::borrow(leaf);

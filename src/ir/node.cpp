@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <memory>
 #include <mutex>
 
 #include "base/fork_order.h"
@@ -72,10 +73,10 @@ class alignas(64) Shard {
  public:
   std::mutex mutex;
 
-  Node::Data* retain_equal(const Node::Data& wanted) {
-    for (Node::Data* node = bucket(wanted.hash); node != nullptr; node = node->next) {
-      if (node->hash == wanted.hash && node->op == wanted.op && node->type == wanted.type &&
-          node->sources == wanted.sources && same_argument(node->argument, wanted.argument)) {
+  Node::Data* retain_equal(std::uint64_t hash, Op op, Type type, const Nodes& sources, const Argument& argument) {
+    for (Node::Data* node = bucket(hash); node != nullptr; node = node->next) {
+      if (node->hash == hash && node->op == op && node->type == type && node->sources == sources &&
+          same_argument(node->argument, argument)) {
         node->references.fetch_add(1, std::memory_order_relaxed);
         return node;
       }
@@ -142,29 +143,30 @@ bool drop(Node::Data* node) {
 }  // namespace
 
 Node::Node(Op op, Type type, Nodes sources, Argument argument) {
-  Data wanted{.op = op, .type = type, .sources = std::move(sources), .argument = std::move(argument)};
   Hasher hasher;
-  hasher.add(op, type.dtype, type.lanes, wanted.sources, wanted.argument.index());
-  std::visit([&](const auto& value) { hasher.add(value); }, wanted.argument);
-  wanted.hash = hasher.value();
+  hasher.add(op, type.dtype, type.lanes, sources, argument.index());
+  std::visit([&](const auto& value) { hasher.add(value); }, argument);
+  const std::uint64_t hash = hasher.value();
 
-  Shard& shard = shard_of(wanted.hash);
+  Shard& shard = shard_of(hash);
   // A Buffer is nearly always new, and each result of a call is one.
   if (op != Op::Buffer) {
     const std::lock_guard lock(shard.mutex);
-    data_ = shard.retain_equal(wanted);
+    data_ = shard.retain_equal(hash, op, type, sources, argument);
   }
   if (data_ != nullptr) return;
 
   // Deriving a shape makes nodes, so it happens between two lookups and outside the lock.
-  std::unique_ptr<Data> fresh(new Data{.op = op,
-                                       .type = type,
-                                       .hash = wanted.hash,
-                                       .sources = std::move(wanted.sources),
-                                       .argument = std::move(wanted.argument)});
+  // The members are assigned, since an initializer would first clear the room of the largest argument.
+  auto fresh = std::make_unique_for_overwrite<Data>();
+  fresh->op = op;
+  fresh->type = type;
+  fresh->hash = hash;
+  fresh->sources = std::move(sources);
+  fresh->argument = std::move(argument);
   derive_facts(*fresh);
   const std::lock_guard lock(shard.mutex);
-  data_ = shard.retain_equal(*fresh);
+  data_ = shard.retain_equal(hash, op, type, fresh->sources, fresh->argument);
   if (data_ != nullptr) return;
   shard.insert(fresh.get());
   data_ = fresh.release();

@@ -34,6 +34,7 @@ struct Frame {
   Formulas::Values values;
   bool evaluated = false;  ///< The values, and the graph's scalars and grids, follow from the symbols in `values`.
 
+  std::vector<BufferPtr> made;          ///< For each planned buffer: a result, an input's copy, or null.
   std::vector<Memory> memory;           ///< For each planned buffer.
   bool inputs_apart = false;            ///< No overwritten input in `memory` shares bytes with another.
   std::vector<std::size_t> capacities;  ///< Of the regions. They only grow, so that their addresses stay put.
@@ -129,9 +130,12 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   [[nodiscard]] std::unique_ptr<Frame, Return> take_frame() const;
   void bind_symbols(Frame& frame, const ir::Bindings& bindings) const;
   void lay_out_regions(Frame& frame) const;
-  [[nodiscard]] std::vector<BufferPtr> bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const;
-  void separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) const;
-  void replace_by_copy(BufferPtr& input, std::size_t index, const char* because) const;
+  void bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const;
+  [[nodiscard]] const BufferPtr& bound(const Frame& frame, std::span<const BufferPtr> inputs, std::size_t index) const {
+    return frame.made[index] ? frame.made[index] : inputs[plan_->buffers[index].index];
+  }
+  void separate_inputs(Frame& frame, std::span<const BufferPtr> inputs) const;
+  void replace_by_copy(Frame& frame, const Buffer& input, std::size_t index, const char* because) const;
   [[nodiscard]] OutcomePtr launch(Frame& frame, std::span<const BufferPtr> inputs, const ir::Bindings& bindings) const;
   [[nodiscard]] Watcher watcher_of(const Frame& frame, std::span<const BufferPtr> inputs,
                                    const ir::Bindings& bindings) const;
@@ -192,6 +196,7 @@ void Replay::load_kernels() {
 }
 
 void Replay::Return::operator()(Frame* frame) const {
+  std::ranges::fill(frame->made, nullptr);
   frame = owner->spare_frame_.exchange(frame, std::memory_order_acq_rel);
   if (frame == nullptr) return;
   const std::lock_guard lock(owner->mutex_);
@@ -208,6 +213,7 @@ std::unique_ptr<Frame, Replay::Return> Replay::take_frame() const {
   auto frame = std::make_unique<Frame>(Frame{.graph = LaunchGraph(*device_), .values = formulas_.initial()});
   for (const Launch& launch : plan_->launches) frame->graph.add_kernel(kernels_.at(launch.kernel).program);
   frame->graph.allow_interrupts_until(first_overwrite_);
+  frame->made.resize(plan_->buffers.size());
   frame->memory.resize(plan_->buffers.size());
   frame->capacities.resize(region_bytes_.size());
   frame->offsets.resize(region_bytes_.size());
@@ -253,48 +259,46 @@ void Replay::lay_out_regions(Frame& frame) const {
   }
 }
 
-void Replay::replace_by_copy(BufferPtr& input, std::size_t index, const char* because) const {
+void Replay::replace_by_copy(Frame& frame, const Buffer& input, std::size_t index, const char* because) const {
   publish({.site = "memory",
            .op = fmt::format("input {}", plan_->buffers[index].index),
            .chose = "a copy",
            .instead_of = "using it in place",
            .because = because,
-           .required = static_cast<std::int64_t>(input->bytes()),
+           .required = static_cast<std::int64_t>(input.bytes()),
            .slow_path = true});
-  BufferPtr copy = device_->create_buffer(input->size(), input->dtype());
-  copy->copy_from(*input);
-  input = std::move(copy);
+  BufferPtr copy = device_->create_buffer(input.size(), input.dtype());
+  copy->copy_from(input);
+  frame.made[index] = std::move(copy);
 }
 
-/// The result has an entry for each input and result among the planned buffers.
-std::vector<BufferPtr> Replay::bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const {
+void Replay::bind_buffers(Frame& frame, std::span<const BufferPtr> inputs) const {
   const std::size_t alignment = device_->backend().traits().alignment;
-  std::vector<BufferPtr> buffers(plan_->buffers.size());
-  for (std::size_t i = 0; i < buffers.size(); ++i) {
+  for (std::size_t i = 0; i < plan_->buffers.size(); ++i) {
     const PlannedBuffer& planned = plan_->buffers[i];
     const std::int64_t size = frame.values[sizes_[i]].integer();
-    BufferPtr& buffer = buffers[i];
     if (planned.kind == Kind::Result) {
-      buffer = device_->create_buffer(size, planned.dtype);
+      frame.made[i] = device_->create_buffer(size, planned.dtype);
     } else if (planned.kind == Kind::Input) {
-      buffer = checked_input(inputs, planned.index, *device_, planned.dtype, size);
-      if (written_[i] && buffer->spec().read_only) replace_by_copy(buffer, i, "it is read-only");
-      if ((reinterpret_cast<std::uintptr_t>(buffer->address()) & (alignment - 1)) != 0) {
-        replace_by_copy(buffer, i, "it is not aligned");
+      const Buffer& input = *checked_input(inputs, planned.index, *device_, planned.dtype, size);
+      if (written_[i] && input.spec().read_only) {
+        replace_by_copy(frame, input, i, "it is read-only");
+      } else if ((reinterpret_cast<std::uintptr_t>(input.address()) & (alignment - 1)) != 0) {
+        replace_by_copy(frame, input, i, "it is not aligned");
       }
     } else {
       continue;
     }
+    const BufferPtr& buffer = bound(frame, inputs, i);
     const Memory memory{static_cast<std::byte*>(buffer->address()), buffer->bytes()};
     if (std::exchange(frame.memory[i], memory) != memory && planned.kind == Kind::Input) frame.inputs_apart = false;
   }
-  if (!frame.inputs_apart && first_overwrite_ < plan_->launches.size()) separate_inputs(frame, buffers);
-  return buffers;
+  if (!frame.inputs_apart && first_overwrite_ < plan_->launches.size()) separate_inputs(frame, inputs);
 }
 
-void Replay::separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) const {
+void Replay::separate_inputs(Frame& frame, std::span<const BufferPtr> inputs) const {
   std::vector<std::size_t> order;
-  for (std::size_t i = 0; i < buffers.size(); ++i) {
+  for (std::size_t i = 0; i < plan_->buffers.size(); ++i) {
     if (plan_->buffers[i].kind == Kind::Input && frame.memory[i].bytes != 0) order.push_back(i);
   }
   const auto start_of = [&](std::size_t i) { return reinterpret_cast<std::uintptr_t>(frame.memory[i].address); };
@@ -312,8 +316,8 @@ void Replay::separate_inputs(Frame& frame, std::vector<BufferPtr>& buffers) cons
   }
   std::ranges::sort(shared);
   for (const std::size_t i : shared) {
-    replace_by_copy(buffers[i], i, "another input shares its memory");
-    frame.memory[i].address = static_cast<std::byte*>(buffers[i]->address());
+    replace_by_copy(frame, *bound(frame, inputs, i), i, "another input shares its memory");
+    frame.memory[i].address = static_cast<std::byte*>(frame.made[i]->address());
   }
   frame.inputs_apart = true;
 }
@@ -400,7 +404,7 @@ std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::
   const StandardFloats floats;
   const auto frame = take_frame();
   bind_symbols(*frame, bindings);
-  const std::vector<BufferPtr> buffers = bind_buffers(*frame, inputs);
+  bind_buffers(*frame, inputs);
   const OutcomePtr outcome = launch(*frame, inputs, bindings);
   const auto errors = device_->timeline().errors_of(outcome, inputs);
 
@@ -408,7 +412,7 @@ std::vector<BufferPtr> Replay::run(std::span<const BufferPtr> inputs, const ir::
   results.reserve(outputs_.size());
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
     const int planned = plan_->outputs[i];
-    BufferPtr& result = results.emplace_back(buffers[planned]);
+    BufferPtr& result = results.emplace_back(bound(*frame, inputs, planned));
     if (plan_->buffers[planned].kind == Kind::Input && !written_[planned]) continue;
     const int source = outputs_[i].error_source;
     const bool follows_input = source >= 0 && source < std::ssize(inputs) && inputs[source];
