@@ -18,11 +18,10 @@ constexpr std::int64_t kMostRowsToPrefetch = 1024;
 
 class Emitter {
  public:
-  Emitter(const Contraction& product, const MatrixRow& row, const Plan& plan, const Target& target)
+  Emitter(const Contraction& product, const MatrixRow& row, const Plan& plan)
       : product_(product),
         plan_(plan),
         pairs_(row.k == 2),
-        l2_bytes_(target.l2_bytes),
         type_(product.result.dtype()),
         width_(plan.vector * plan.column_slots),
         depth_(static_cast<int>(divide_up(plan.depth, plan.vector)) * plan.vector),
@@ -94,7 +93,6 @@ class Emitter {
       builder_.loop(count, [&](const Node& term) {
         const Node k = first + term;
         prefetch(i, j, k);
-        prefetch_rows(i, k);
         builder_.assign(sums, [&](const Node& r, const Node& c) {
           const Node b = staged_b_ ? read(staged_b_, k, j + c) : b_at(columns_.start + j + c, k_start_ + k);
           return (pairs_ ? add_pair_products : ir::fma)(a(r, k), b, read(sums, r, c));
@@ -136,30 +134,15 @@ class Emitter {
     builder_.emit(Op::Prefetch, {address[0], address[1] + (i / plan_.row_slots * plan_.depth + k) * share});
   }
 
-  /// Where the rows of `a` follow each other and are too many for L2, each tile fetches those of the next.
-  void prefetch_rows(const Node& i, const Node& k) {
-    if (!a_.in_place || !is_constant(steps_, 1) || !outgrows_cache(product_.a)) return;
-    const Node& address = product_.a[0];
-    if (stride_of(address[1], product_.m) != product_.k[0]) return;
-    const Node next = place(address[1], batch_ + Places{{product_.m, rows_.start + i + plan_.row_slots, Edge::Inside},
-                                                        {product_.k, index(0), Edge::Inside}});
-    builder_.emit(Op::Prefetch, {address[0], next + k * plan_.row_slots});
-  }
-
-  [[nodiscard]] bool outgrows_cache(const Node& access) const {
-    return access[0][0].shape()[0].min() >= l2_bytes_ / 2 / size_of(access[0].dtype());
-  }
-
-  /// What the epilogue reads and writes for each result, such as a residual, arrives while the tile is summed.
+  /// What the epilogue reads for each result, such as a residual, arrives while the tile is summed.
   void prefetch_epilogue(const Node& i, const Node& j) {
     constexpr int kLine = 64;
-    for (const Node& access : accesses_of(product_.group)) {
+    for (const Node& access : find_all(product_.group, Op::Load)) {
       if (!depends_on(access[0], product_.m) || !is_contiguous(access, product_.n) || reads_memory(access[0])) continue;
-      if (access.is(Op::Store) && !outgrows_cache(access)) continue;
       builder_.loop(minimum(rows_.length - i, plan_.row_slots), [&](const Node& r) {
         const Node offset = place(access[0][1], batch_ + Places{{product_.m, rows_.start + i + r, Edge::Inside},
                                                                 {product_.n, columns_.start + j, Edge::Inside}});
-        for (int c = 0; c < width_; c += kLine / size_of(access[0].dtype()))
+        for (int c = 0; c < width_; c += kLine / size_of(access.dtype()))
           builder_.emit(Op::Prefetch, {access[0][0], offset + c});
       });
     }
@@ -260,7 +243,6 @@ class Emitter {
   const Contraction& product_;
   const Plan& plan_;
   bool pairs_;  ///< Each term of a and b holds two.
-  std::int64_t l2_bytes_;
   DType type_;
   int width_;
   int depth_;  ///< Of a step, in whole vectors.
@@ -304,7 +286,7 @@ Tiled contract_blocked(const Contraction& product, const MatrixRow& row, const T
   }
   join_rows(ordered);
   const Plan plan = plan_blocked(ordered, row, target, planner);
-  return {.grid = Emitter(ordered, row, plan, target).build(), .plan = plan};
+  return {.grid = Emitter(ordered, row, plan).build(), .plan = plan};
 }
 
 }  // namespace pellucid::tile
