@@ -171,7 +171,14 @@ Tensor scattered(const Call& c) {
   using ir::Op;
   const std::map<std::string, Op> reductions{
       {"none", Op::Store}, {"add", Op::Add}, {"mul", Op::Mul}, {"max", Op::Max}, {"min", Op::Min}};
-  return scatter(c[0], kIndices(c), c[2], reductions.at(c.text("reduction", "none")));
+  const std::string reduction = c.text("reduction", "none");
+  const Tensors indices = kIndices(c);
+  if (reduction != "mean") return scatter(c[0], indices, c[2], reductions.at(reduction));
+  const bool is_real = is_float(c[0].dtype());
+  const DType dtype = is_real ? widened(c[0].dtype()) : is_signed(c[0].dtype()) ? DType::Int64 : DType::UInt64;
+  const Tensor sums = scatter(astype(c[0], dtype), indices, c[2], Op::Add);
+  const Tensor counts = scatter(ones(c[0].shape(), {dtype}), indices, ones(c[2].shape()), Op::Add);
+  return astype(is_real ? sums / counts : floor_divide(sums, counts), c[0].dtype());
 }
 
 Size block_size(const Call& c) {
@@ -240,11 +247,32 @@ Tensor cache_update(const Call& c) {
   return where((source >= 0) & (source < length), take_along_axis(c[1], clip(source, 0, length - 1), {axis}), c[0]);
 }
 
+/// For each slice along the axis, how many different slices come before it in lexical order.
+Tensor ranks_of_slices(const Tensor& x, int axis) {
+  const Integers elements =
+      unique_all(reshape(moveaxis(x, axis, 0), {x.size()})).inverse_indices.to_vector<std::int64_t>();
+  const std::int64_t count = x.shape(axis).value();
+  const std::int64_t length = count == 0 ? 0 : std::ssize(elements) / count;
+  const auto slice = [&](std::int64_t i) {
+    return Integers(elements.begin() + i * length, elements.begin() + (i + 1) * length);
+  };
+  std::map<Integers, std::int64_t> different;
+  for (std::int64_t i = 0; i < count; ++i) different.emplace(slice(i), 0);
+  for (std::int64_t rank = 0; auto& entry : different) entry.second = rank++;
+  Integers ranks;
+  for (std::int64_t i = 0; i < count; ++i) ranks.push_back(different.at(slice(i)));
+  return asarray(ranks, {count}, {.device = x.device()});
+}
+
 Tensors unique(const Call& c) {
-  const Unique all = unique_all(reshape(c[0], {c[0].size()}));
-  if (c.flag("sorted", true)) return {all.values, all.indices, all.inverse_indices, all.counts};
+  const bool by_slices = c.has_attribute("axis");
+  const Tensor x = by_slices ? c[0] : reshape(c[0], {c[0].size()});
+  const int axis = by_slices ? c.axis() : 0;
+  const Unique all = unique_all(by_slices ? ranks_of_slices(x, axis) : x);
+  if (c.flag("sorted", true)) return {take(x, all.indices, {axis}), all.indices, all.inverse_indices, all.counts};
   const Tensor order = argsort(all.indices);
-  return {all.values[order], all.indices[order], argsort(order)[all.inverse_indices], all.counts[order]};
+  const Tensor first = all.indices[order];
+  return {take(x, first, {axis}), first, argsort(order)[all.inverse_indices], all.counts[order]};
 }
 
 constexpr Operator kOperators[] = {
@@ -269,8 +297,8 @@ constexpr Operator kOperators[] = {
     {"Reshape", "allowzero", reshaped},
     {"ReverseSequence", "batch_axis time_axis", reversed_sequences},
     {"Scatter", "axis", scattered<element_indices>},
-    {"ScatterElements", "axis reduction=add|max|min|mul|none", scattered<element_indices>},
-    {"ScatterND", "reduction=add|max|min|mul|none", scattered<tuple_indices>},
+    {"ScatterElements", "axis reduction=add|max|mean|min|mul|none", scattered<element_indices>},
+    {"ScatterND", "reduction=add|max|mean|min|mul|none", scattered<tuple_indices>},
     {"Shape", "end start", [](const Call& c) { return vector_of(extents_of(c)); }},
     {"Size", "", [](const Call& c) { return full({}, c[0].size(), {DType::Int64}); }},
     {"Slice", "axes ends starts", sliced},
@@ -281,7 +309,7 @@ constexpr Operator kOperators[] = {
     {"Tile", "", [](const Call& c) { return tile(c[0], c.sizes_in(1)); }},
     {"Transpose", "perm", [](const Call& c) { return permute_dims(c[0], permutation_of(c)); }},
     {"Trilu", "upper", triangle},
-    {"Unique", "sorted", unique},
+    {"Unique", "axis sorted", unique},
     {"Unsqueeze", "axes", unsqueezed},
 };
 

@@ -15,6 +15,7 @@ namespace pellucid::onnx {
 /// ValueError.
 struct Call {
   const Node& node;
+  const std::string& device;
   std::vector<const Value*> inputs;  ///< Null for one that is left out.
   /// Runs a graph that is an attribute of the node, and sees the values around it.
   std::function<Values(const Graph&, const Values&)> run;
@@ -74,6 +75,7 @@ Operators neural_operators();
 Operators window_operators();
 Operators sampling_operators();
 Operators signal_operators();
+Operators random_operators();
 Operators sequential_operators();
 
 /// Null if there is none.

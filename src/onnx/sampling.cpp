@@ -14,7 +14,10 @@ struct Stretch {
   std::int64_t from = 0;
   std::int64_t to = 0;
   double scale = 1;
+  std::int64_t entry = 0;  ///< Its place in the node's lists.
 };
+
+bool crops(const Call& c) { return c.text("coordinate_transformation_mode") == "tf_crop_and_resize"; }
 
 std::vector<Stretch> stretches_of(const Call& c) {
   const int rank = c[0].ndim();
@@ -25,16 +28,20 @@ std::vector<Stretch> stretches_of(const Call& c) {
                        : c.has_attribute("scales") ? c.attribute("scales").reals
                                                    : c.reals_in(c.node.opset < 11 ? 1 : 2);
   if (sizes.size() + scales.size() != axes.size()) fail<ValueError>("needs a scale or a size for each axis");
+  if (crops(c) && !by_sizes) fail<ValueError>("tf_crop_and_resize by scales is not supported");
+  if (crops(c) && c[1].shape() != Shape{2 * axes.size()}) fail<ValueError>("roi needs a start and an end for each axis");
   const std::string policy = by_sizes ? c.text("keep_aspect_ratio_policy", "stretch") : "stretch";
   std::vector<Stretch> stretches;
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    if (policy == "stretch" && (by_sizes ? sizes[i] == c[0].shape(axes[i]) : scales[i] == 1)) continue;
+    const std::optional<Reals> roi = crops(c) ? c.value(1).reals : std::nullopt;
+    const bool whole = !crops(c) || (roi && (*roi)[i] == 0 && (*roi)[axes.size() + i] == 1);
+    if (whole && policy == "stretch" && (by_sizes ? sizes[i] == c[0].shape(axes[i]) : scales[i] == 1)) continue;
     const std::int64_t from = c[0].shape(axes[i]).value();
     const auto extent = static_cast<double>(from);
     const double to =
         by_sizes ? static_cast<double>(sizes[i].value()) : std::floor(static_cast<float>(extent * scales[i]));
     if (from == 0 || !(to >= 0 && to <= INT32_MAX)) fail<ValueError>("cannot resize an axis of {} to {}", from, to);
-    stretches.push_back({axes[i], from, static_cast<std::int64_t>(to), by_sizes ? to / extent : scales[i]});
+    stretches.push_back({axes[i], from, static_cast<std::int64_t>(to), by_sizes ? to / extent : scales[i], static_cast<std::int64_t>(i)});
   }
   if (policy == "stretch" || stretches.empty()) return stretches;
   const auto [least, greatest] = std::ranges::minmax(stretches, {}, &Stretch::scale);
@@ -51,6 +58,11 @@ Tensor source_positions(const Call& c, const Stretch& s) {
   const Tensor y = arange(s.to, {DType::Float64});
   const auto from = static_cast<double>(s.from);
   if (mode == "asymmetric") return y / s.scale;
+  if (mode == "tf_half_pixel_for_nn") return (y + 0.5) / s.scale;
+  if (crops(c)) {
+    const Tensor ends = reshape(astype(c[1], DType::Float64), {2, -1})[{Slice{}, s.entry}];
+    return (ends[0] + (ends[1] - ends[0]) * (s.to == 1 ? y + 0.5 : y / (s.to - 1))) * (from - 1);
+  }
   if (s.to == 1 && (mode == "align_corners" || mode == "pytorch_half_pixel")) return y;
   if (mode == "align_corners") return y * (from - 1) / (s.to - 1);
   const double shift =
@@ -71,6 +83,11 @@ Tensor nearest(const Call& c, const Tensor& x, const Stretch& s) {
   return take(x, clip(astype(rounded, DType::Int64), 0, s.from - 1), {s.axis});
 }
 
+/// Keys' kernel at the distance `d`.
+Tensor cubic_weight(const Tensor& d, double a) {
+  return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0));
+}
+
 Tensor interpolated(const Call& c, const Tensor& x, const Stretch& s) {
   const bool is_cubic = c.text("mode") == "cubic";
   const double narrowing = c.flag("antialias") ? std::min(s.scale, 1.0) : 1;
@@ -78,10 +95,7 @@ Tensor interpolated(const Call& c, const Tensor& x, const Stretch& s) {
   const Tensor at = expand_dims(source_positions(c, s), 1);
   const Tensor taps = astype(floor(at), DType::Int64) + arange(1 - reach, reach + 1);
   const Tensor d = abs(taps - at) * narrowing;
-  const double a = c.real("cubic_coeff_a", -0.75);
-  Tensor weights =
-      is_cubic ? where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
-               : maximum(1 - d, 0);
+  Tensor weights = is_cubic ? cubic_weight(d, c.real("cubic_coeff_a", -0.75)) : maximum(1 - d, 0);
   if (c.flag("exclude_outside")) weights = where((taps >= 0) & (taps < s.from), weights, 0);
   Shape shape(x.ndim() - s.axis + 1, 1);
   shape[0] = s.to;
@@ -94,42 +108,116 @@ Tensor resized(const Call& c) {
   const bool is_nearest = c.text("mode", "nearest") == "nearest";
   if (!is_nearest && !is_float(c[0].dtype())) fail<TypeError>("interpolating integers is not supported");
   Tensor x = is_nearest ? c[0] : wide(c[0]);
-  for (const Stretch& stretch : stretches_of(c)) x = is_nearest ? nearest(c, x, stretch) : interpolated(c, x, stretch);
+  Tensor outside;
+  for (const Stretch& stretch : stretches_of(c)) {
+    x = is_nearest ? nearest(c, x, stretch) : interpolated(c, x, stretch);
+    if (!crops(c)) continue;
+    const Tensor at = along(astype(source_positions(c, stretch), DType::Float32), stretch.axis, x.ndim());
+    const Tensor beyond = (at < 0) | (at > stretch.from - 1);
+    outside = outside.defined() ? outside | beyond : beyond;
+  }
+  if (outside.defined()) x = where(outside, astype(full({}, c.real("extrapolation_value", 0)), x.dtype()), x);
   return astype(x, c[0].dtype());
 }
 
-/// The positions in an axis of the input that a coordinate of the grid names.
-Tensor grid_positions(const Call& c, const Tensor& coordinate, const Size& extent) {
+/// The elements along one axis of an image that a sample mixes, and their weights.
+struct Tap {
+  Tensor position;
+  Tensor weight;
+};
+using Taps = std::vector<Tap>;
+
+Taps linear_taps(const Tensor& at) {
+  const Tensor below = floor(at);
+  return {{below, 1 - (at - below)}, {below + 1, at - below}};
+}
+
+/// The sum over all choices of one tap for each spatial axis. `leading` indexes the other axes, and what lies outside
+/// the image is zero.
+Tensor mix(const Tensor& image, const std::vector<Index>& leading, const std::vector<Taps>& axes) {
+  std::size_t choices = 1;
+  for (const Taps& taps : axes) choices *= taps.size();
+  Tensor total = 0;
+  for (std::size_t choice = 0; choice < choices; ++choice) {
+    std::vector<Index> indices = leading;
+    Tensor weight = 1;
+    Tensor inside = true;
+    for (std::size_t rest = choice; const Taps& taps : axes) {
+      const Tap& tap = taps[rest % taps.size()];
+      rest /= taps.size();
+      const Size extent = image.shape(static_cast<int>(indices.size()));
+      weight = weight * tap.weight;
+      inside = inside & (tap.position >= 0) & (tap.position < extent);
+      indices.emplace_back(clip(astype(tap.position, DType::Int64), 0, extent - 1));
+    }
+    total = total + where(inside, image.get(indices) * weight, 0);
+  }
+  return total;
+}
+
+/// The taps in an axis of the input for one coordinate of the grid.
+Taps grid_taps(const Call& c, const Tensor& coordinate, const Size& extent) {
   const auto size = static_cast<double>(extent.value());
   const double low = c.flag("align_corners") ? 0 : -0.5;
   const double range = size - 1 - 2 * low;
-  const Tensor from_low = (wide(coordinate) + 1) / 2 * range;
   const std::string padding = c.text("padding_mode", "zeros");
-  if (padding == "zeros") return clip(from_low + low, -2, size + 1);
-  const bool reflects = padding == "reflection" && range > 0;
-  return clip((reflects ? range - abs(from_low % (2 * range) - range) : from_low) + low, 0, size - 1);
+  const auto padded = [&](const Tensor& at) {
+    if (padding == "zeros") return clip(at, -2, size + 1);
+    const bool reflects = padding == "reflection" && range > 0;
+    return clip(reflects ? range - abs((at - low) % (2 * range) - range) + low : at, 0, size - 1);
+  };
+  const Tensor at = (wide(coordinate) + 1) / 2 * range + low;
+  if (c.text("mode") == "nearest") return {{round(padded(at)), 1}};
+  if (!c.text("mode").ends_with("cubic")) return linear_taps(padded(at));
+  Taps taps;
+  for (const int step : {-1, 0, 1, 2})
+    taps.push_back({padded(floor(at) + step), cubic_weight(abs(at - floor(at) - step), -0.75)});
+  return taps;
 }
 
 Tensor grid_sample(const Call& c) {
   const auto axes = static_cast<int>(spatial_axes(c));
   if (c[1].shape(-1) != axes) fail<ValueError>("the grid needs a coordinate for each of {} axes", axes);
-  const bool is_nearest = c.text("mode") == "nearest";
-  Tensor total = 0;
-  for (int corner = 0; corner < (is_nearest ? 1 : 1 << axes); ++corner) {
-    std::vector<Index> indices{along(arange(c[0].shape(0)), 0, axes + 2), along(arange(c[0].shape(1)), 1, axes + 2)};
-    Tensor weight = 1;
-    Tensor inside = true;
-    for (int i = 0; i < axes; ++i) {
-      const Size extent = c[0].shape(2 + i);
-      const Tensor at = expand_dims(grid_positions(c, c[1][{ellipsis, axes - 1 - i}], extent), 1);
-      const Tensor tap = is_nearest ? round(at) : floor(at) + ((corner >> i) & 1);
-      if (!is_nearest) weight = weight * (1 - abs(at - tap));
-      inside = inside & (tap >= 0) & (tap < extent);
-      indices.emplace_back(clip(astype(tap, DType::Int64), 0, extent - 1));
-    }
-    total = total + where(inside, c[0].get(indices) * weight, 0);
+  std::vector<Taps> taps;
+  for (int i = 0; i < axes; ++i)
+    taps.push_back(grid_taps(c, expand_dims(c[1][{ellipsis, axes - 1 - i}], 1), c[0].shape(2 + i)));
+  const std::vector<Index> leading{along(arange(c[0].shape(0)), 0, axes + 2),
+                                   along(arange(c[0].shape(1)), 1, axes + 2)};
+  return astype(mix(c[0], leading, taps), c[0].dtype());
+}
+
+/// Samples the input for every term of every window, and multiplies that by the weight.
+Tensor deformable_convolution(const Call& c) {
+  const auto axes = static_cast<int>(spatial_axes(c));
+  const std::int64_t groups = c.integer("group", 1);
+  const std::int64_t offset_groups = c.integer("offset_group", 1);
+  if (groups < 1 || offset_groups < 1 || c[1].ndim() != axes + 2 || c[2].ndim() != axes + 2)
+    fail<ValueError>("its weight, offsets or groups do not fit the input");
+  const Size batch = c[0].shape(0);
+  const Size terms = size_between(c[1], 2, axes + 2);
+  const Size pixels = size_between(c[2], 2, axes + 2);
+  // Everything is over [batch, offset groups, their channels, terms, pixels].
+  const Tensor offsets = reshape(wide(c[2]), {batch, offset_groups, 1, terms, axes, pixels});
+  std::vector<Taps> taps;
+  for (int i = 0; i < axes; ++i) {
+    const auto coordinate = [&](const Tensor& x, const Size& count) {
+      return floor_divide(arange(count), size_between(x, 3 + i, axes + 2)) % x.shape(2 + i);
+    };
+    const Tensor start = coordinate(c[2], pixels) * c.integers("strides", axes, 1)[i] -
+                         c.integers("pads", 2 * spatial_axes(c), 0)[i];
+    const Tensor step = expand_dims(coordinate(c[1], terms), 1) * c.integers("dilations", axes, 1)[i];
+    taps.push_back(linear_taps(offsets[{ellipsis, i, Slice{}}] + (start + step)));
   }
-  return astype(total, c[0].dtype());
+  const Tensor channels = reshape(arange(c[0].shape(1)), {1, offset_groups, c[0].shape(1) / offset_groups, 1, 1});
+  Tensor samples = mix(c[0], {along(arange(batch), 0, 5), channels}, taps);
+  if (c.has(4)) samples = samples * reshape(c[4], {batch, offset_groups, 1, terms, pixels});
+  const Size depth = c[1].shape(1) * terms;
+  const Tensor sums = matmul(reshape(wide(c[1]), {groups, c[1].shape(0) / groups, depth}),
+                             reshape(samples, {batch, groups, depth, pixels}));
+  Shape shape = c[2].shape();
+  shape[1] = c[1].shape(0);
+  const Tensor y = reshape(sums, shape);
+  return astype(c.has(3) ? y + along(c[3], 1, axes + 2) : y, c[0].dtype());
 }
 
 Tensor affine_grid(const Call& c) {
@@ -210,10 +298,11 @@ Tensor roi_align(const Call& c) {
 
 constexpr Operator kOperators[] = {
     {"AffineGrid", "align_corners", affine_grid},
-    {"GridSample", "align_corners mode=bilinear|linear|nearest padding_mode=border|reflection|zeros", grid_sample},
+    {"DeformConv", "dilations group kernel_shape offset_group pads strides", deformable_convolution},
+    {"GridSample", "align_corners mode=bicubic|bilinear|cubic|linear|nearest padding_mode=border|reflection|zeros", grid_sample},
     {"Resize",
      "antialias axes coordinate_transformation_mode=align_corners|asymmetric|half_pixel|half_pixel_symmetric|"
-     "pytorch_half_pixel cubic_coeff_a exclude_outside extrapolation_value "
+     "pytorch_half_pixel|tf_crop_and_resize|tf_half_pixel_for_nn cubic_coeff_a exclude_outside extrapolation_value "
      "keep_aspect_ratio_policy=not_larger|not_smaller|stretch mode=cubic|linear|nearest "
      "nearest_mode=ceil|floor|round_prefer_ceil|round_prefer_floor",
      resized},

@@ -102,7 +102,7 @@ const Value& Scope::find(const std::string& name) {
 }
 
 Values Scope::results_of(const Node& node) {
-  Call call{.node = node, .run = [this](const Graph& graph, const Values& inputs) {
+  Call call{.node = node, .device = device_, .run = [this](const Graph& graph, const Values& inputs) {
               return Scope(graph, this, device_, replayer_).run(inputs);
             }};
   for (const std::string& name : node.inputs) {

@@ -5,7 +5,7 @@
 #include "onnx/operator.h"
 #include "pellucid/tensor/jit.h"
 
-/// Operators that branch or repeat: control flow, recurrent layers and greedy selection.
+/// Operators that branch or repeat: control flow, recurrent layers, elimination and greedy selection.
 namespace pellucid::onnx {
 namespace {
 
@@ -107,6 +107,28 @@ Tensors scan(const Call& c) {
   return outputs;
 }
 
+/// Applies one of a recurrent layer's activations. Each takes the next alpha and beta of the lists, if it has them.
+Tensor activation(const Call& c, const Tensor& x, std::size_t position, const char* otherwise) {
+  const auto names = c.has_attribute("activations") ? c.attribute("activations").texts
+                                                    : std::vector<std::string>(position + 1, otherwise);
+  if (position >= names.size()) fail<ValueError>("it has too few activations");
+  Node node{.type = names[position], .opset = c.node.opset};
+  const auto pass_on = [&](const std::string& parameter, std::initializer_list<std::string_view> takers) {
+    const auto takes = [&](const std::string& name) { return std::ranges::count(takers, name) != 0; };
+    const std::string list = "activation_" + parameter;
+    const auto taken = std::ranges::count_if(std::span(names).first(position), takes);
+    if (takes(node.type) && c.has_attribute(list) && taken < std::ssize(c.attribute(list).reals))
+      node.attributes[parameter].reals = {c.attribute(list).reals[taken]};
+  };
+  pass_on("alpha", {"Affine", "Elu", "HardSigmoid", "LeakyRelu", "ScaledTanh", "ThresholdedRelu"});
+  pass_on("beta", {"Affine", "HardSigmoid", "ScaledTanh"});
+  const Value input{x};
+  const Call call{node, c.device, {&input}};
+  if (node.type == "Affine") return x * call.real("alpha", 1) + call.real("beta", 0);
+  if (node.type == "ScaledTanh") return call.real("alpha", 1) * tanh(x * call.real("beta", 1));
+  return find_operator(node.type)->one(call);
+}
+
 /// One direction of a recurrent layer.
 struct Direction {
   const Call& call;
@@ -115,14 +137,14 @@ struct Direction {
   Tensor bias;        ///< Of the recurrence.
 
   /// Applies activation `i` of the `count` that each direction has.
-  [[nodiscard]] Tensor activate(const Tensor& x, std::size_t i, std::size_t count, std::string_view otherwise) const {
-    std::string_view name = otherwise;
-    if (call.has_attribute("activations")) {
-      const std::vector<std::string>& names = call.attribute("activations").texts;
-      if (index * count + i >= names.size()) fail<ValueError>("it has too few activations");
-      name = names[index * count + i];
-    }
-    return name == "Sigmoid" ? nn::sigmoid(x) : name == "Tanh" ? tanh(x) : nn::relu(x);
+  [[nodiscard]] Tensor activate(const Tensor& x, std::size_t i, std::size_t count, const char* otherwise) const {
+    return activation(call, x, index * count + i, otherwise);
+  }
+
+  /// The same for a gate, whose input `clip` bounds.
+  [[nodiscard]] Tensor gate(const Tensor& x, std::size_t i, std::size_t count, const char* otherwise) const {
+    const double bound = call.real("clip", HUGE_VAL);
+    return activate(call.has_attribute("clip") ? clip(x, -bound, bound) : x, i, count, otherwise);
   }
 
   [[nodiscard]] Tensors recur(const Tensor& hidden, int gates) const {
@@ -132,24 +154,26 @@ struct Direction {
 
 /// Each takes the input's part of each gate and the state, and gives the next state.
 Tensors rnn_step(const Direction& d, const Tensors& x, const Tensors& state) {
-  return {d.activate(x[0] + d.recur(state[0], 1)[0], 0, 1, "Tanh")};
+  return {d.gate(x[0] + d.recur(state[0], 1)[0], 0, 1, "Tanh")};
 }
 
 Tensors gru_step(const Direction& d, const Tensors& x, const Tensors& state) {
   const Tensors h = d.recur(state[0], 3);
-  const Tensor update = d.activate(x[0] + h[0], 0, 2, "Sigmoid");
-  const Tensor reset = d.activate(x[1] + h[1], 0, 2, "Sigmoid");
+  const Tensor update = d.gate(x[0] + h[0], 0, 2, "Sigmoid");
+  const Tensor reset = d.gate(x[1] + h[1], 0, 2, "Sigmoid");
   const Tensor kept = d.call.flag("linear_before_reset") ? reset * h[2] : d.recur(reset * state[0], 3)[2];
-  return {(1 - update) * d.activate(x[2] + kept, 1, 2, "Tanh") + update * state[0]};
+  return {(1 - update) * d.gate(x[2] + kept, 1, 2, "Tanh") + update * state[0]};
 }
 
 Tensors lstm_step(const Direction& d, const Tensors& x, const Tensors& state) {
   const Tensors h = d.recur(state[0], 4);
   const auto gate = [&](int i, const Tensor& cell) {
-    return d.activate(d.call.has(7) ? x[i] + h[i] + split(d.call[7][d.index], 3)[i] * cell : x[i] + h[i], 0, 3,
+    return d.gate(d.call.has(7) ? x[i] + h[i] + split(d.call[7][d.index], 3)[i] * cell : x[i] + h[i], 0, 3,
                       "Sigmoid");
   };
-  const Tensor cell = gate(2, state[1]) * state[1] + gate(0, state[1]) * d.activate(x[3] + h[3], 1, 3, "Tanh");
+  const Tensor input = gate(0, state[1]);
+  const Tensor forget = d.call.flag("input_forget") ? 1 - input : gate(2, state[1]);
+  const Tensor cell = forget * state[1] + input * d.gate(x[3] + h[3], 1, 3, "Tanh");
   return {gate(1, cell) * d.activate(cell, 2, 3, "Tanh"), cell};
 }
 
@@ -225,6 +249,28 @@ Tensors linear_attention(const Call& c) {
           astype(concat(history, {1}), state_type)};
 }
 
+/// Gaussian elimination with partial pivoting. Each step clears a column, and all steps have one shape.
+Tensor determinant(const Call& c) {
+  if (c[0].ndim() < 2 || c[0].shape(-1) != c[0].shape(-2)) fail<ValueError>("needs square matrices");
+  const std::int64_t size = c[0].shape(-1).value();
+  const Tensor row = expand_dims(arange(size), 1);
+  Shape shape = c[0].shape();
+  shape.resize(shape.size() - 2);
+  Tensor a = wide(c[0]);
+  Tensor product = ones(shape, {a.dtype()});
+  for (std::int64_t step = 0; step < size; ++step) {
+    const auto column = [&](const Tensor& x) { return slice_along(x, -1, {step, step + 1}); };
+    const Tensor best = argmax(where(row < step, -1, abs(column(a))), {-2, true});
+    const Tensor top = sum(where(row == best, a, 0), {-2, true});
+    const Tensor swapped = where(row == best, slice_along(a, -2, {step, step + 1}), a);
+    const Tensor pivot = column(top);
+    a = swapped - where(pivot == 0, 0, column(swapped) / pivot) * top;
+    product = product * reshape(where(best == step, pivot, -pivot), shape);
+    end_step(step, std::vector<const Tensor*>{&a, &product});
+  }
+  return astype(product, c[0].dtype());
+}
+
 /// The low and the high end along each of two axes.
 using Box = std::array<std::pair<float, float>, 2>;
 
@@ -283,13 +329,14 @@ Tensor non_max_suppression(const Call& c) {
   return asarray(selected, {selected.size() / 3, 3}, {.device = c[0].device()});
 }
 
-#define PELLUCID_RECURRENT "activations=Relu|Sigmoid|Tanh direction=bidirectional|forward|reverse hidden_size layout "
+#define PELLUCID_RECURRENT "activation_alpha activation_beta activations=Affine|Elu|HardSigmoid|LeakyRelu|Relu|ScaledTanh|Sigmoid|Softplus|" "Softsign|Tanh|ThresholdedRelu clip direction=bidirectional|forward|reverse hidden_size layout "
 
 constexpr Operator kOperators[] = {
+    {"Det", "", determinant},
     {"GRU", PELLUCID_RECURRENT "linear_before_reset", recurrent<gru_step, 3, 1>},
     {"If", "else_branch then_branch",
      [](const Call& c) { return tensors_of(c.run(c.graph(is_true(c.value(0)) ? "then_branch" : "else_branch"), {})); }},
-    {"LSTM", PELLUCID_RECURRENT "input_forget=0", recurrent<lstm_step, 4, 2>},
+    {"LSTM", PELLUCID_RECURRENT "input_forget", recurrent<lstm_step, 4, 2>},
     {"LinearAttention",
      "chunk_size kv_num_heads q_num_heads scale update_rule=delta|gated|gated_delta|linear v_num_heads",
      linear_attention},

@@ -64,12 +64,28 @@ Tensor short_time_fourier(const Call& c) {
   return astype(fourier(frames, length, c.flag("onesided", true) ? length / 2 + 1 : length, false), c[0].dtype());
 }
 
+/// Triangles whose corners lie evenly on the mel scale, each rounded down to a bin of the spectrum.
+Tensor mel_weights(const Call& c) {
+  const Size count = c.size_in(0);
+  const auto mel = [&](std::size_t input) { return log1p(astype(reshape(c[input], {}), DType::Float64) / 700); };
+  const auto corner = [&](int i) {
+    const Tensor hertz = 700 * expm1((arange(count) + i) * ((mel(4) - mel(3)) / (count + 2)) + mel(3));
+    return floor(hertz * (c.size_in(1) + 1) / reshape(c[2], {}));
+  };
+  const Tensor bin = expand_dims(arange(c.size_in(1) / 2 + 1, {DType::Float64}), 1);
+  const Tensor peak = corner(1);
+  const Tensor foot = where(bin < peak, corner(0), corner(2));
+  const Tensor weights = where(bin == peak, 1, maximum(1 - abs(bin - peak) / abs(foot - peak), 0));
+  return astype(weights, c.dtype("output_datatype", DType::Float32));
+}
+
 constexpr Operator kOperators[] = {
     {"BlackmanWindow", "output_datatype=type periodic",
      [](const Call& c) { return cosine_window(c, 0.42, 0.5, 0.08); }},
     {"DFT", "axis inverse onesided", discrete_fourier},
     {"HammingWindow", "alpha beta output_datatype=type periodic", hamming_window},
     {"HannWindow", "output_datatype=type periodic", [](const Call& c) { return cosine_window(c, 0.5, 0.5, 0); }},
+    {"MelWeightMatrix", "output_datatype=type", mel_weights},
     {"STFT", "onesided", short_time_fourier},
 };
 

@@ -128,7 +128,15 @@ Tensors max_pool(const Call& c) {
     taps.push_back(axis + 1);
   }
   const Tensor found = inside & ((windows == expand_dims(greatest, taps)) | isnan(windows));
-  return {greatest, min(where(found, position, INT64_MAX), {taps})};
+  const Tensor first = min(where(found, position, INT64_MAX), {taps});
+  if (!c.flag("storage_order")) return {greatest, first};
+  Tensor rest = first;
+  Tensor turned = 0;
+  for (int axis = c[0].ndim() - 1; axis >= 2; --axis) {
+    turned = turned * c[0].shape(axis) + rest % c[0].shape(axis);
+    rest = floor_divide(rest, c[0].shape(axis));
+  }
+  return {greatest, rest * size_between(c[0], 2, c[0].ndim()) + turned};
 }
 
 Tensor max_unpool(const Call& c) {
@@ -228,7 +236,7 @@ constexpr Operator kOperators[] = {
     {"GlobalLpPool", "p", global_lp_pool},
     {"GlobalMaxPool", "", pooled_globally<max>},
     {"LpPool", PELLUCID_WINDOW "ceil_mode p", lp_pool},
-    {"MaxPool", PELLUCID_WINDOW "ceil_mode storage_order=0", max_pool},
+    {"MaxPool", PELLUCID_WINDOW "ceil_mode storage_order=0|1", max_pool},
     {"MaxUnpool", "kernel_shape pads strides", max_unpool},
     {"QLinearConv", PELLUCID_WINDOW "group", quantized_convolution},
 };

@@ -199,9 +199,9 @@ def test_local_functions_take_attributes_and_defaults(tmp_path: Path) -> None:
 
 def test_one_error_lists_all_that_is_not_supported(tmp_path: Path) -> None:
     text = """g (float[2, 2] x, int64[1, 2] i) => (float[2, 2] y) {
-        a = Det(x) b = local.Mine(x) c = Cast<to = 8>(x) y = MaxPool<storage_order = 1>(a)
+        a = ImageDecoder(x) b = local.Mine(x) c = Cast<to = 8>(x) y = Pad<mode = "mirror">(a)
     }"""
-    with pytest.raises(pel.ValueError, match="not supported: .*Det.*local.Mine.*Cast with to=.*storage_order=.1"):
+    with pytest.raises(pel.ValueError, match="not supported: .*ImageDecoder.*local.Mine.*Cast with to=.*mode=.mirror"):
         pel.onnx.load(write(tmp_path, text))
     with pytest.raises(pel.ValueError, match="opset 6"):
         pel.onnx.load(write(tmp_path, "g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=6))

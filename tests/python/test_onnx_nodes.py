@@ -43,15 +43,21 @@ class DFT(OpRun):
         return (np.stack([y.real, y.imag], -1).astype(x.dtype),)
 
 
+def onnx_runtime(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
 # For these, the named evaluator misses the expected value too, and we must then agree with it. The docs say why.
 WITNESSES = {
     r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": ReferenceEvaluator,
     r"test_attention_4d_causal_fp16_expanded": lambda model: ReferenceEvaluator(model, new_ops=[Softmax]),
     r"test_dft_inverse(_opset19)?": lambda model: ReferenceEvaluator(model, new_ops=[DFT]),
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": lambda model: (
-        onnxruntime.InferenceSession(model.SerializeToString())
-    ),
+    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": onnx_runtime,
+    r"test_resize_downsample_scales_(linear|cubic)_align_corners": onnx_runtime,
+    r"test_maxunpool_export_with_output_shape": onnx_runtime,
 }
+# These expect one draw of NumPy's generator, where the standard allows any. test_onnx_operators.py checks distributions.
+DRAWN = r"test_bernoulli(_double|_seed)?_expanded"
 
 
 def load_cases() -> list[Case]:
@@ -94,6 +100,8 @@ def outcome(case: Case, device: str) -> str:
     except pel.Error as error:
         return "refused" if "not supported" in str(error) else f"{type(error).__name__}: {error}"
     for inputs, results, expected in runs:
+        if re.fullmatch(DRAWN, case.name) and matches(case, [x * (1 - x) for x in results], [0 * x for x in expected]):
+            return "disputed"
         if matches(case, results, expected):
             continue
         for witness in (make for pattern, make in WITNESSES.items() if re.fullmatch(pattern, case.name)):
