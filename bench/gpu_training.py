@@ -17,7 +17,7 @@ from timing import OURS, Result, medians, repeat
 
 BATCH, LENGTH, VOCABULARY = 16, 1024, 50304
 STEPS = 50
-RATE = 3e-4
+RATE = 1e-4  # At 3e-4 without a warm-up both losses have a spike, whose height depends on every rounding.
 SHAPE = f"GPT-2 124M, {BATCH}x{LENGTH} tokens"
 
 Step = Callable[[Any], Any]

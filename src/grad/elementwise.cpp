@@ -81,6 +81,7 @@ const std::map<std::string_view, Rule>& function_rules() {
         {"cosh", [](P p) { return p.seed * ops::named("sinh", ops::sinh(p.a), {p.a}); }},
         {"expm1", [](P p) { return p.seed * ops::exp(p.a); }},
         {"floor_divide", [](P /*p*/) { return Node(); }},
+        {"gelu_tanh", [](P p) { return p.seed * ops::gelu_tanh_slope(p.a); }},
         {"hypot", [](P p) { return p.seed * (p.own() / p.y); }},
         {"log10", [](P p) { return p.seed * std::numbers::log10e / p.a; }},
         {"log1p", [](P p) { return p.seed / (1 + p.a); }},

@@ -51,6 +51,13 @@ Node normalise(const Node& x, const Ints& axes, const Node& weight, const Node& 
   return bias ? unit + wide(bias) : unit;
 }
 
+constexpr double kGeluLinear = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715 * kGeluLinear;
+
+Node tanh_of_gelu(const Node& x, DType stored) {
+  return approximate(Op::Tanh, {x * ir::fma(x * x, like(x, kGeluCubic), like(x, kGeluLinear))}, stored);
+}
+
 }  // namespace
 
 Node sigmoid(const Node& x, DType stored) {
@@ -69,10 +76,14 @@ Node gelu(const Node& x, DType stored) {
 }
 
 Node gelu_tanh(const Node& x, DType stored) {
-  const double slope = std::sqrt(2 / std::numbers::pi);
   const Node half = x * 0.5;
-  const Node inner = x * ir::fma(x * x, like(x, 0.044715 * slope), like(x, slope));
-  return ir::fma(half, approximate(Op::Tanh, {inner}, stored), half);
+  return named("gelu_tanh", ir::fma(half, tanh_of_gelu(x, stored), half), {x});
+}
+
+Node gelu_tanh_slope(const Node& x) {
+  const Node t = tanh_of_gelu(x, x.is(Op::Cast) ? x[0].dtype() : x.dtype());
+  const Node rate = x * ir::fma(x * x, like(x, 1.5 * kGeluCubic), like(x, 0.5 * kGeluLinear));
+  return ir::fma(rate, ir::fma(-t, t, like(x, 1)), ir::fma(t, like(x, 0.5), like(x, 0.5)));
 }
 
 Node softmax(const Node& x, int axis) {

@@ -12,6 +12,8 @@ Node silu(const Node& x, DType stored);
 Node softplus(const Node& x);
 Node gelu(const Node& x, DType stored);
 Node gelu_tanh(const Node& x, DType stored);
+/// Its derivative, in half the operations that the rules of its parts would give.
+Node gelu_tanh_slope(const Node& x);
 
 // ---- Checked ops
 

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "base/fail.h"
-#include "base/knob.h"
 #include "ops/attention.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
@@ -50,7 +49,7 @@ class Preparer {
       return rewritten;
     });
     result_.launches_cost = target_.max_threads > 1;
-    result_.rounds_products = bool{target_.copy_engine} && knob("K_KEEP", 1);
+    result_.rounds_products = bool{target_.copy_engine};
     result_.max_buffers = target_.max_buffers;
     return std::move(result_);
   }
@@ -69,6 +68,7 @@ class Preparer {
     if (is_laid_out(node)) laid_out_.insert(node[0]);
     if (node.is(Op::Call)) return ops::streamed_kind(node) ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
+    if (node.is(Op::Permute)) return permute_shares(node, result_);
     if (!node.is(Op::Reduce)) return node;
     if (node.shape() == node[0].shape()) return node[0];
     if (laid_out_.contains(node[0])) return node;

@@ -9,6 +9,7 @@ namespace pellucid::schedule {
 struct Prepared {
   ir::Node outputs;
   ir::NodeSet stored;            ///< Tensors that a family needs to find in memory.
+  ir::NodeSet shares;            ///< Those of them that hold the shares of a product along their first axis.
   ir::NodeSet inlined;           ///< Tensors that a family needs to find in its own expressions.
   ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one of the same value in the given graph.
   std::vector<Decision> decisions;

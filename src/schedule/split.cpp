@@ -37,6 +37,12 @@ Nodes spliced(Nodes shape, std::int64_t first, std::int64_t last, const Nodes& m
   return shape;
 }
 
+Node sum_of_shares(const Node& partial, const Nodes& shape, Prepared& notes) {
+  notes.stored.insert(partial);
+  notes.shares.insert(partial);
+  return reshape(reduce(Op::Add, partial, {0}), shape);
+}
+
 }  // namespace
 
 Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
@@ -159,14 +165,30 @@ Node split_product(const Node& node, const Nodes& factors, const std::array<Axis
     const Node term = reshape(padded, spliced(compact, first, last, shares));
     terms.push_back(cast(expand(term, spliced(shape, first, last, shares)), node.dtype()));
   }
-  const Node partial = reduce(Op::Add, terms[0] * terms[1], {first + 1});
-  notes.stored.insert(partial);
+  const Node partial = ops::move_axis(reduce(Op::Add, terms[0] * terms[1], {first + 1}), static_cast<int>(first), 0);
   notes.decisions.push_back({.site = "split",
                              .op = fmt::format("product {} x {} x {}", size.m, size.n, size.k),
                              .chose = fmt::format("{} partial results", parts),
                              .instead_of = "one pass",
                              .because = "its tiles would leave processors idle"});
-  return reshape(reduce(Op::Add, partial, {first}), node.shape());
+  return sum_of_shares(partial, node.shape(), notes);
+}
+
+Node permute_shares(const Node& view, Prepared& notes) {
+  Nodes conversions;
+  Node sum = view[0];
+  for (; sum.is(Op::Cast) || sum.is(Op::Narrow) || sum.is(Op::Reshape); sum = Node(sum[0])) {
+    if (notes.stored.contains(sum)) return view;
+    if (!sum.is(Op::Reshape)) conversions.push_back(sum);
+  }
+  if (!sum.is(Op::Reduce) || view.rank() == kMaxRank || notes.shares.erase(sum[0]) == 0) return view;
+  notes.stored.erase(sum[0]);
+  Ints order{0};
+  for (const std::int64_t axis : view.as<Ints>()) order.push_back(axis + 1);
+  const Node partial = reshape(sum[0], spliced(view[0].shape(), 0, -1, {sum[0].shape()[0]}));
+  Node result = sum_of_shares(permute(partial, order), view.shape(), notes);
+  for (auto each = conversions.rbegin(); each != conversions.rend(); ++each) result = each->with_sources({result});
+  return result;
 }
 
 }  // namespace pellucid::schedule

@@ -15,7 +15,11 @@ ir::Node split_reduction(const ir::Node& reduce, const Target& target, Prepared&
 ir::Node split_product(const ir::Node& reduce, const ir::Nodes& factors, const std::array<AxisSet, 2>& varying,
                        const Target& target, Prepared& notes);
 
-/// The same for the Output of an attention with one query: its keys are shared out among blocks.
+/// A Permute of a split product, as the sum of shares that are stored in its order. The product's kernel can write any
+/// order, and the kernel that adds the shares would have to transpose.
+ir::Node permute_shares(const ir::Node& view, Prepared& notes);
+
+/// Splits the Output of an attention with one query: its keys are shared out among blocks.
 ir::Node split_keys(const ir::Node& call, const Target& target, Prepared& notes);
 
 }  // namespace pellucid::schedule

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -39,6 +38,15 @@ std::optional<Rounded> find_rounding(const Contraction& product) {
     if (const Node rest = substitute(product.group, {{value, held}}); !uses_sum(rest)) return Rounded{value, held, rest};
   }
   return std::nullopt;
+}
+
+Plans alternatives(const Plans& ranked) {
+  Plans plans = ranked;
+  for (const Plan& base : ranked) {
+    const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
+    plans.insert(plans.end(), near.begin(), near.end());
+  }
+  return plans;
 }
 
 /// One side of the product, and where a step of it is staged.
@@ -205,14 +213,8 @@ Tiled contract_resident(const Contraction& product, const MatrixRow& row, const 
   const Shares shares = shares_of(product);
   const std::optional<Rounded> rounded = find_rounding(shares.product);
   Plans plans = plans_for_groups(size, row, target);
-  for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors && knob("K_OVERLAP", 1) ? 1 : 0;
-  const Plan plan = planner.choose(plans.front(), [&] {
-    for (const Plan& base : Plans(plans)) {
-      const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
-      plans.insert(plans.end(), near.begin(), near.end());
-    }
-    return plans;
-  });
+  for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
+  const Plan plan = planner.choose(plans.front(), [&] { return alternatives(plans); });
   Emitter emitter(shares, plan, row, target);
   return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(), .plan = plan};
 }

@@ -174,7 +174,7 @@ Layout step_layout(const Plan& plan) {
   const int rt = plan.row_threads;
   const int ct = plan.column_threads;
   if (plan.form == Form::Transposing) {
-    const int near = std::min(ct, knob("K_NEAR", 8));
+    const int near = plan.stages > 1 ? ct : std::min(ct, 8);
     return {.slots = {{1, v, 1}, {0, v, 1}}, .threads = {{1, near, v}, {0, rt, v}, {1, ct / near, near * v}}};
   }
   if (plan.form == Form::AlongRows) {
@@ -183,6 +183,24 @@ Layout step_layout(const Plan& plan) {
   }
   return {.slots = {{1, v, 1}, {1, plan.column_slots, v * ct}, {0, plan.row_slots, plan.neighbours != 0 ? 1 : rt}},
           .threads = {{1, ct, v}, {0, rt, plan.neighbours != 0 ? plan.row_slots : 1}}};
+}
+
+constexpr int kBankBytes = 128;
+constexpr int kChunks = 8;
+
+Nodes turned_loads(const Rows& rows) {
+  Nodes loads = accesses_of(rows.group);
+  std::erase_if(loads, [&](const Node& access) { return !is_turned(access, rows.row, rows.column); });
+  return loads;
+}
+
+/// Whether a transposing block can pass its squares through shared memory, so that its subgroups both load and store
+/// long runs.
+bool can_stage(const Plan& plan, const Rows& rows, const Target& target) {
+  const Nodes loads = turned_loads(rows);
+  return loads.size() == 1 && plan.vector * size_of(loads[0].dtype()) * kChunks == kBankBytes &&
+         std::min(plan.row_threads, plan.column_threads) >= kChunks &&
+         plan.rows * plan.columns * size_of(loads[0].dtype()) <= target.local_bytes;
 }
 
 /// One thread a block: a few independent vectors a step, and blocks long enough to outweigh handing them out.
@@ -219,9 +237,9 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   const std::int64_t work = stack * vectors * (rows.form == Form::AlongRows ? width : height);
   const int slots = power_of_two(work / full, 1, 4);
   if (rows.form == Form::Transposing) {
-    plan.column_threads = power_of_two(vectors, 1, knob("K_TCT", 16));
-    plan.row_threads = std::min(threads, knob("K_TT", 256)) / plan.column_threads;
-    plan.band = power_of_two(height / (2 * plan.row_threads * plan.vector), 1, knob("K_BAND", 16));
+    plan.column_threads = power_of_two(vectors, 1, 32);
+    plan.row_threads = std::min(2 * threads, target.max_threads) / plan.column_threads;
+    plan.band = power_of_two(height / (2 * plan.row_threads * plan.vector), 1, 32);
   } else if (rows.form == Form::AlongRows) {
     plan.row_threads =
         power_of_two(std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
@@ -241,7 +259,7 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.row_slots = shares && height >= 2 * target.processors ? 2 : 1;
     plan.neighbours = rows.paired ? 1 : 0;
     const int loads = rows.paired ? plan.row_slots : plan.row_slots * static_cast<int>(matrices.size());
-    const int depth = std::min(slots, std::max(knob("K_LOADS", 4) / loads, 1));
+    const int depth = std::min(slots, std::max(4 / loads, 1));
     plan.column_threads = power_of_two(divide_up(vectors, depth), target.subgroup, threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
@@ -251,14 +269,15 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
     // A row too long for registers is read again from the cache. Two blocks on a processor fill each other's pauses.
     if (rows.stores_columns && vectors > 4 * target.max_threads && height >= 2 * target.processors) {
-      plan.column_threads = std::min(target.max_threads, knob("K_LONG", 512));
-      plan.column_slots = knob("K_LONGS", 2);
+      plan.column_threads = std::min(target.max_threads, 512);
+      plan.column_slots = 2;
     }
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
   }
   const Layout step = step_layout(plan);
   plan.rows = step.extent(0);
   plan.columns = step.extent(1);
+  if (rows.form == Form::Transposing && knob("K_STAGE", 0) && can_stage(plan, rows, target)) plan.stages = 2;
   return plan;
 }
 
@@ -269,7 +288,7 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
                                {&Plan::column_threads, around(usual.column_threads)}};
   if (!threaded) choices = {{&Plan::rows, around(usual.rows)}};
   if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
-  if (threaded && usual.form == Form::Transposing) choices.push_back({&Plan::band, around(usual.band)});
+  if (threaded && usual.form == Form::Transposing) choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {usual.band / 4 + 1}}});
   if (usual.form != Form::Transposing)
     choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
   return vary(usual, choices, [&](Plan& plan) {
@@ -278,7 +297,7 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
     plan.columns = threaded ? step.extent(1) : std::max(plan.columns, step.extent(1));
     const bool idles = (plan.rows > usual.rows && plan.rows / 2 >= rows.row[0].max()) ||
                        (plan.columns > usual.columns && plan.columns / 2 >= rows.column[0].max());
-    return !idles && plan.row_slots * plan.column_slots <= 8 && plan.threads() >= target.subgroup &&
+    return !idles && (plan.stages == 1 || can_stage(plan, rows, target)) && plan.row_slots * plan.column_slots <= 8 && plan.threads() >= target.subgroup &&
            plan.threads() <= target.max_threads;
   });
 }
@@ -367,9 +386,9 @@ class Emitter {
     // A row that takes one step needs no running value, and its loads serve every pass.
     const bool once = rows_.column[0].max() <= layout_.extent(1) && rows_.column[0].min() > 0;
     // A GPU's threads hide each other's waits, so each keeps one vector of running values and not one for each slot.
-    const bool folds_slots = !once && !target_.vector_arithmetic && plan_.form == Form::AlongColumns;
+    const bool folds_slots = !once && !target_.vector_arithmetic;
     const bool shares = !target_.vector_arithmetic && plan_.form == Form::AlongColumns;
-    Layout sums = folds_slots ? layout_.sliced(1, plan_.vector * plan_.column_threads) : layout_;
+    Layout sums = folds_slots ? layout_.sliced(1, layout_.extent(1) / plan_.column_slots) : layout_;
     if (shared) sums = sums.reduced(0);
     std::vector<std::pair<const Reduction*, Node>> running;
     for (const Reduction& reduction : rows_.reductions) {
@@ -397,6 +416,23 @@ class Emitter {
       results_.emplace_back(reduction->result, builder_.fold(tile, reduction->op, 1));
   }
 
+  Node load_turned(const Node& access, const Place& column) {
+    const auto value = [&](const Node& r, const Node& c) { return at(access, column, r, c); };
+    if (plan_.stages == 1) return builder_.tabulate(access.dtype(), turned(layout_), value);
+    const int v = plan_.vector;
+    const Layout across{.slots = layout_.slots, .threads = {{0, plan_.row_threads, v}, {1, plan_.column_threads, v}}};
+    const Node squares = builder_.tabulate(access.dtype(), turned(across), value);
+    // The swizzle spreads the squares of neighbouring threads over the banks, along either axis.
+    const int run = kChunks * v;
+    const Layout spread{
+        .slots = {{1, run, 1}, {0, kChunks, v}, {0, v, 1}, {1, plan_.columns / run, run}, {0, plan_.rows / run, run}},
+        .swizzle = kBankBytes};
+    if (!staged_) staged_ = builder_.shared(access.dtype(), plan_.rows, plan_.columns, spread);
+    builder_.map(across, [&](const Node& r, const Node& c) { return write(staged_, r, c, read(squares, r, c)); });
+    builder_.barrier();
+    return staged_;
+  }
+
   void finish_rows() {
     if (rows_.row_group.size() > 0) {
       builder_.map(layout_.reduced(1), [&](const Node& r, const Node& c) {
@@ -405,15 +441,12 @@ class Emitter {
     }
     if (!rows_.stores_columns) return;
     over_columns([&](const Place& column) {
-      std::vector<std::pair<Node, Node>> turned_loads;
-      for (const Node& access : plan_.form == Form::Transposing ? accesses_of(rows_.group) : Nodes{}) {
-        if (!is_turned(access, rows_.row, rows_.column)) continue;
-        const auto value = [&](const Node& r, const Node& c) { return at(access, column, r, c); };
-        turned_loads.emplace_back(access, builder_.tabulate(access.dtype(), turned(layout_), value));
-      }
+      std::vector<std::pair<Node, Node>> tiles;
+      for (const Node& access : plan_.form == Form::Transposing ? turned_loads(rows_) : Nodes{})
+        tiles.emplace_back(access, load_turned(access, column));
       builder_.map(layout_, [&](const Node& r, const Node& c) {
         NodeMap<Node> loaded;
-        for (const auto& [access, tile] : turned_loads) loaded.emplace(access, read(tile, r, c));
+        for (const auto& [access, tile] : tiles) loaded.emplace(access, read(tile, r, c));
         return at(rows_.group, column, r, c, loaded);
       });
     });
@@ -425,6 +458,7 @@ class Emitter {
   Layout layout_;
   Builder builder_;
   Place row_;
+  Node staged_;  ///< A block takes one step, so the code for the edges shares it.
   std::vector<std::pair<Node, Node>> results_;  ///< Stand-ins, and the tiles that hold their values for these rows.
 };
 

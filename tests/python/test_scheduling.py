@@ -122,8 +122,24 @@ def test_the_blocks_of_a_scatter_each_find_their_own_entries(gpu):
     assert_close(got, torch.zeros_like(table).index_add(0, ids, slope.round()), 0)
 
 
+@pytest.mark.parametrize("turns", [0, 1, 2])
+def test_the_shares_of_a_product_are_stored_in_the_order_of_its_result(gpu, turns):
+    a, b = (x.round() for x in drawn((72, 4136), (4136, 64), dtype=torch.float16))
+
+    def product(a, b):
+        result = a @ b
+        for _ in range(turns):
+            result = pel.astype(result.T, pel.float32)
+        return result
+
+    got, (_, total), _ = launched(product, *on(gpu, [a, b]))
+    assert total.kernel.startswith(f"reduce_{72 * 64}_")
+    want = (a.double() @ b.double()).half()
+    assert_close(got, want.T if turns == 1 else want, 0)
+
+
 def test_a_transpose_in_bands_leaves_no_row_out(gpu):
-    (x,) = drawn((24, 712))
+    (x,) = drawn((24, 1224))
     got, launches, _ = launched(lambda x: x.T + 1, *on(gpu, [x]))
     assert "band=" in launches[0].plan
     assert_close(got, x.T + 1, 0)

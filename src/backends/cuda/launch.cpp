@@ -8,9 +8,18 @@
 #include "ir/windows.h"
 #include "base/knob.h"
 #include "render/render.h"
+#include "symbolic/coordinates.h"
 
 namespace pellucid::cuda {
 namespace {
+
+/// An early start saves a few microseconds, and was measured to cost long kernels that fill a multiprocessor more.
+bool starts_early(const CompiledKernel& kernel) {
+  constexpr std::int64_t kMuchLocalBytes = 64 << 10;
+  constexpr std::int64_t kManyOperations = 16'000'000'000;
+  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && ir::typical(kernel.operations) >= kManyOperations;
+  return !heavy && kernel.source.find(render::kWaitForEarlierLaunches) != std::string::npos;
+}
 
 constexpr std::size_t kMaxViewRank = 5;
 constexpr std::uint64_t kStrideAlignment = 16;
@@ -57,8 +66,7 @@ class Kernel final : public LoadedKernel {
         scalars_(admitted.program().scalars.size()),
         threads_(static_cast<unsigned>(admitted.program().threads)),
         shared_bytes_(static_cast<unsigned>(admitted.program().local_bytes)),
-        waits_(admitted.kernel().source.find(render::kWaitForEarlierLaunches) != std::string::npos),
-        brief_(admitted.program().local_bytes < (64 << 10)),
+        waits_(starts_early(admitted.kernel())),
         formulas_(admitted.symbols()) {
     for (const ir::Node& view : admitted.program().views) views_.push_back(plan_view(view, admitted.program(), empty));
   }
@@ -100,7 +108,7 @@ class Kernel final : public LoadedKernel {
   [[nodiscard]] void* native_handle() const override { return function_; }
 
   /// Whether it waits by itself for the launch before it, and so may start early.
-  [[nodiscard]] bool waits() const { return waits_ && (knob("K_PDL", 2) == 1 || (knob("K_PDL", 2) == 2 && brief_)); }
+  [[nodiscard]] bool waits() const { return waits_; }
 
   void add_stats(KernelStats& stats) const override {
     stats.registers = attribute(kFunctionRegisters);
@@ -198,7 +206,6 @@ class Kernel final : public LoadedKernel {
   unsigned threads_;
   unsigned shared_bytes_;
   bool waits_;
-  bool brief_;
   Formulas formulas_;
   std::vector<ViewPlan> views_;
 };
