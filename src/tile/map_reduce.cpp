@@ -100,11 +100,18 @@ void pair_rows(Rows& rows, Nodes& outer) {
   }
 }
 
+/// Whether a reduction reads what the kernel overwrites. Only the threads of a real row may then compute it.
+bool reads_stores(const Rows& rows, const Reduction& reduction) {
+  const NodeSet stored = buffers_stored_by(tuple({rows.group, rows.row_group}));
+  return std::ranges::any_of(find_all(reduction.value, Op::Param), [&](const Node& x) { return stored.contains(x); });
+}
+
 void find_shared_reductions(Rows& rows) {
   for (Reduction& reduction : rows.reductions) {
     const Nodes inputs = find_all(reduction.value, Op::Symbol);
     const auto differs = [&](const Reduction& other) { return !other.shared && std::ranges::count(inputs, other.result) != 0; };
-    reduction.shared = !depends_on(reduction.value, rows.row) && std::ranges::none_of(rows.reductions, differs);
+    reduction.shared = !depends_on(reduction.value, rows.row) && !reads_stores(rows, reduction) &&
+                       std::ranges::none_of(rows.reductions, differs);
   }
 }
 
@@ -403,8 +410,11 @@ class Emitter {
         Nodes stores;
         for (const auto& [reduction, tile] : running) {
           Node sum = once ? identity_of(reduction->op, tile.dtype()) : read(tile, r, c);
+          // Beside the stores, a load of what they overwrite is gated as they are.
+          const Node terms = reads_stores(rows_, *reduction) ? tuple({reduction->value, rows_.group, rows_.row_group})
+                                                             : tuple({reduction->value});
           for (int first = 0; first < layout_.extent(1); first += sums.extent(1)) {
-            const Node value = at(reduction->value, column, r, c + first);
+            const Node value = at(terms, column, r, c + first)[0];
             sum = where(column.moved(c + first).valid(), once ? value : accumulate(reduction->op, sum, value), sum);
           }
           stores.push_back(write(tile, r, c, sum));

@@ -18,6 +18,16 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = xp.sum(xp.multiply(nn.attention(x0, x0, x0, x1), x2))
         return v0""",
     ),
+    "idle rows do not read what the only row overwrites": (
+        "interp:vulkan",
+        """# jit
+        x0 = data(0, "float16", (6, 6), "whole")
+        x1 = data(1, "float16", (6,), "normal")
+        v0 = x0[4::3]
+        x0[4::3] = x1
+        v1 = xp.subtract(v0, xp.mean(v0, axis=-1, keepdims=True))
+        return v1""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
