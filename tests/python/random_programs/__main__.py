@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+
 from random_programs.campaign import batches, reports
 
 SECONDS_FOR_A_BATCH = 900
@@ -70,8 +71,9 @@ def main() -> int:
                 tally["failed"] += 1
         for _ in range(arguments.workers - len(busy) if waiting and time.monotonic() < end else 0):
             start_worker()
+    seconds = time.monotonic() - start
     print(
-        f"{tally['programs']} programs from seed {arguments.first} on {arguments.device} in {time.monotonic() - start:.0f} s:"
+        f"{tally['programs']} programs from seed {arguments.first} on {arguments.device} in {seconds:.0f} s:"
         f" {tally['failed']} failed, {tally['with fixed sizes']} needed fixed sizes,"
         f" and {tally['judged'] / max(tally['elements'], 1):.0%} of their elements had a bound that tells."
     )

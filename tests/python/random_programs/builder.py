@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
 from random_programs import reference
 from random_programs.program import FLOATS, INTEGERS, Program
 

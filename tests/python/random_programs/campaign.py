@@ -43,4 +43,5 @@ def reports(seeds: range, device: str, tally: Counter[str], seconds_to_shrink: f
             yield f"seed {seed} on {device}: {smallest(program, alone, device, seconds_to_shrink)}"
     if any(together) and not explained:
         tally["failed"] += 1
-        yield f"seeds {seeds.start} to {seeds.stop} on {device}, only as one graph: {next(filter(None, together)).detail}"
+        detail = next(filter(None, together)).detail
+        yield f"seeds {seeds.start} to {seeds.stop} on {device}, only as one graph: {detail}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pellucid as pel
+
 from random_programs import reference, running
 from random_programs.program import FLOATS, Program
 from random_programs.reference import Doubt, Value
@@ -115,7 +116,7 @@ def run_together(
 
 
 def check(programs: list[Program], device: str, tally: Counter[str] | None = None) -> list[Failure | None]:
-    """What is wrong with each of some programs of one mode. `tally` counts the elements, and those with a telling bound."""
+    """What is wrong with each of some programs of one mode. `tally` counts elements, and those with a telling bound."""
     tally = Counter() if tally is None else tally
     failures: list[Failure | None] = [None] * len(programs)
     expected = {}

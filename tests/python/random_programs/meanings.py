@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+
 from random_programs.program import FLOATS, numpy_type
 
 
@@ -87,7 +88,8 @@ LAYERS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(F, name)
         for name in """avg_pool2d batch_norm binary_cross_entropy_with_logits conv1d conv2d conv_transpose2d elu gelu
-        group_norm huber_loss l1_loss leaky_relu linear log_softmax max_pool2d mse_loss relu sigmoid silu softmax""".split()
+        group_norm huber_loss l1_loss leaky_relu linear log_softmax max_pool2d mse_loss relu sigmoid silu
+        softmax""".split()
     },
     "attention": attention,
     "cross_entropy": lambda x, y, **options: F.cross_entropy(x, y if y.is_floating_point() else y.long(), **options),

@@ -7,8 +7,8 @@
     x0[:, 1] = 2
     return v1
 
-The first line says how it runs, in the words of MODES. Single letters are sizes, with a value for each call. Each `x` is
-an input, which is made outside the function. Each `v` is computed inside it.
+The first line says how it runs, in the words of MODES. Single letters are sizes, with a value for each call. Each `x`
+is an input, which is made outside the function. Each `v` is computed inside it.
 """
 
 import functools

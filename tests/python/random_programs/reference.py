@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pellucid as pel
 import torch
+
 from random_programs.meanings import LAYERS, MOVEMENTS, NUMPY, REAL, TORCH
 from random_programs.program import FLOATS, INTEGERS, Program, draw_data, execute, numpy_type, variables_of
 

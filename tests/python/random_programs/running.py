@@ -1,5 +1,6 @@
 """Runs programs with Pellucid: on a device, and with the bounded oracle."""
 
+import functools
 import random
 import types
 import zlib
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pellucid as pel
+
 from random_programs.program import Program, draw_data, execute, variables_of
 
 Tensors = dict[str, Any]
@@ -31,10 +33,8 @@ def namespace(device: str) -> dict[str, Any]:
             pel.eval(x)
 
     # A formula that meets no tensor would otherwise be computed on the default device.
-    placed = {
-        name: lambda *args, make=getattr(pel, name), **options: make(*args, device=device, **options)
-        for name in "arange eye full linspace ones zeros".split()
-    }
+    formulas = "arange eye full linspace ones zeros".split()
+    placed = {name: functools.partial(getattr(pel, name), device=device) for name in formulas}
     xp = types.SimpleNamespace(**vars(pel) | placed)
     return {"xp": xp, "nn": pel.nn, "inf": np.inf, "nan": np.nan, "draw": draw, "settle": settle}
 
@@ -93,12 +93,12 @@ def oracle(program: Program, call: int) -> dict[str, Bounded]:
     }
 
 
-def choose_plans(graph: Any, salt: int) -> None:
+def choose_plans(graph: Any) -> None:
     # The choice depends on the offer alone, so that it outlasts shrinking.
-    pel._core._choose_plans(graph, lambda plans: random.Random(zlib.crc32(plans[0].encode()) + salt).choice(plans))
+    pel._core._choose_plans(graph, lambda plans: random.Random(zlib.crc32(plans[0].encode())).choice(plans))
 
 
-def run(programs: list[Program], device: str, salt: int = 0) -> Iterator[list[dict[str, np.ndarray]]]:
+def run(programs: list[Program], device: str) -> Iterator[list[dict[str, np.ndarray]]]:
     """Runs programs of one mode as one function. For each call, gives the results and the inputs of each afterwards."""
     mode = programs[0].mode
     inputs = [inputs_of(program, 0, device) for program in programs]
@@ -128,7 +128,7 @@ def run(programs: list[Program], device: str, salt: int = 0) -> Iterator[list[di
                     inputs[i][name] = value
         arguments = [inputs[i][name] for i, name in passed]
         if "plans" in mode and call == 0 and pel.device(device).name != "INTERP":
-            choose_plans(runs._bind(*arguments), salt)
+            choose_plans(runs._bind(*arguments))
         if "verify" in mode and call == 0 and (wrong := pel.verify(runs, *arguments).first_wrong):
             raise WrongKernel(f"{wrong.kernel}: {wrong.detail}")
         results = runs(*arguments)

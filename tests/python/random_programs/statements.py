@@ -254,7 +254,7 @@ def reduction(g: Builder) -> None:
 @weight(4)
 def ordered(g: Builder) -> None:
     x = g.pick("fi", 1)
-    axis, flag = g.axis(x), g.chance(0.4)
+    axis, flag, scan = g.axis(x), g.chance(0.4), g.word("cumulative_sum cumulative_sum cumulative_prod")
     if g.chance(0.1):
         table = g.shaped(x.dtype, g.size())
         side = g.word("left right")
@@ -263,10 +263,7 @@ def ordered(g: Builder) -> None:
     g.let(
         g.choice(
             [
-                *[
-                    f"xp.{g.word('cumulative_sum cumulative_sum cumulative_prod')}({x}, axis={axis}, include_initial={flag})"
-                ]
-                * 2,
+                *[f"xp.{scan}({x}, axis={axis}, include_initial={flag})"] * 2,
                 f"xp.{g.word('sort argsort')}({x}, axis={axis}, descending={flag})",
                 f"xp.topk({x}, {g.randint(0, x.least(axis))}, {axis}, {flag})[{g.randint(0, 1)}]",
                 f"xp.diff({x}, axis={axis}, n={g.randint(1, 2)})",
