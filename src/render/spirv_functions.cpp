@@ -75,17 +75,22 @@ class Functions {
     const Node estimate = rough(Op::Div, {real(1), divisor});
     Node inverse = estimate;
     for (int step = 0; step < (wide_ ? 2 : 1); ++step) inverse = fma(fma(-divisor, inverse, real(1)), inverse, inverse);
-    const Node first = a * inverse;
-    const Node second = fma(fma(-divisor, first, a), inverse, first);
-    return where(lt(second, 0) | lt(0, second), second, a * estimate) * scale;
+    const Node lifts = is_tiny(magnitude(a));
+    const Node dividend = where(lifts, a * lift(), a);
+    const Node first = dividend * inverse;
+    const Node second = fma(fma(-divisor, first, dividend), inverse, first);
+    return where(lt(second, 0) | lt(0, second), second, dividend * estimate) *
+           where(lifts, scale * (1 / lift()), scale);
   }
 
-  [[nodiscard]] Node root(const Node& x) const {
+  [[nodiscard]] Node root(const Node& given) const {
+    const Node lifts = is_tiny(given);
+    const Node x = where(lifts, given * lift(), given);
     const Node first = rough(Op::Sqrt, {x});
     const Node half_inverse = rough(Op::Div, {real(0.5), first});
     Node better = first;
     for (int step = 0; step < (wide_ ? 2 : 1); ++step) better = fma(fma(-better, better, x), half_inverse, better);
-    return where(lt(0, better), better, first);
+    return where(lt(0, better), better, first) * where(lifts, real(1 / std::sqrt(lift())), real(1));
   }
 
   [[nodiscard]] Node exp(const Pair& x) const {
@@ -174,6 +179,9 @@ class Functions {
   [[nodiscard]] Node with_sign_of(const Node& positive, const Node& x) const {
     return from_bits(bits(positive) | (bits(x) & sign_bit_));
   }
+  /// Newton's residual of a tiny number has subnormal bits, which a driver may flush. Times lift() it has none.
+  [[nodiscard]] Node is_tiny(const Node& size) const { return lt(size, std::ldexp(1, 2 * fraction_bits_ + 8 - bias_)); }
+  [[nodiscard]] double lift() const { return std::ldexp(1, 2 * fraction_bits_ + 18); }
   /// NaN stays NaN.
   [[nodiscard]] Node clamped(const Node& x, double limit) const {
     return where(lt(x, -limit), real(-limit), where(lt(limit, x), real(limit), x));
