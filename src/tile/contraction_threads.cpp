@@ -175,7 +175,7 @@ class Chooser {
     constexpr double kSharedLoad = 6;  // Of a vector.
     constexpr double kStaging = 4;     // Of an element.
     constexpr double kBarrier = 40;
-    constexpr double kRound = 5;
+    constexpr double kRound = 8;
     constexpr double kCode = 0.02;  // Of each product in a round.
     constexpr double kLatency = 600;
     constexpr double kAlone = 1.3;
