@@ -1,6 +1,7 @@
 #include "render/cuda_fragments.h"
 
 #include "base/fail.h"
+#include "base/knob.h"
 #include "pellucid/target/tables.h"
 
 namespace pellucid::render {
@@ -36,6 +37,20 @@ std::string lane_part(const Layout& layout, int axis) {
   return "0";
 }
 
+/// An address's offset as a value, and a constant that goes into the instruction. Neighbours then share one register.
+struct Displaced {
+  explicit Displaced(const Node& address) : base(address[1]) {
+    constexpr std::int64_t kFarthest = std::int64_t{1} << 20;
+    if (!base.is(Op::Add) || !base[1].is(Op::Const) || base[1].number() < 0 || base[1].number() > kFarthest) return;
+    if (!knob("DISPLACE", 1)) return;
+    bytes = base[1].number() * size_of(address.dtype());
+    base = Node(base[0]);
+  }
+
+  Node base;
+  std::int64_t bytes = 0;
+};
+
 }  // namespace
 
 std::string CudaFragmentPrinter::word(const Node& fragment, int i) const {
@@ -44,8 +59,8 @@ std::string CudaFragmentPrinter::word(const Node& fragment, int i) const {
 }
 
 std::string CudaFragmentPrinter::shared_operand(const Node& address) const {
-  return fmt::format(R"("r"((u32)__cvta_generic_to_shared({}) + (u32){} * {}))", name(address[0]), name(address),
-                     size_of(address.dtype()));
+  return fmt::format(R"("r"((u32)__cvta_generic_to_shared({}) + (u32){} * {}))", name(address[0]),
+                     name(Displaced(address).base), size_of(address.dtype()));
 }
 
 /// A Fragment is a lane's registers of mma.sync, which it fills, loads and stores element by element.
@@ -115,8 +130,9 @@ void CudaFragmentPrinter::print_load_matrices(const Node& node) {
     slots.push_back(fmt::format("%{}", i));
     outputs.push_back(fmt::format(R"("={}"({}))", node[0].dtype() == DType::Float32 ? 'f' : 'r', word(node[0], i)));
   }
-  line(R"(asm volatile("ldmatrix.sync.aligned.m8n8.x{0}{1}.shared.b16 {{{2}}}, [%{0}];" : {3} : {4} : "memory");)",
-       how[0], how[1] != 0 ? ".trans" : "", joined(slots, ","), joined(outputs), shared_operand(node[1]));
+  line(R"(asm volatile("ldmatrix.sync.aligned.m8n8.x{0}{1}.shared.b16 {{{2}}}, [%{0}+{5}];" : {3} : {4} : "memory");)",
+       how[0], how[1] != 0 ? ".trans" : "", joined(slots, ","), joined(outputs), shared_operand(node[1]),
+       Displaced(node[1]).bytes);
 }
 
 bool CudaFragmentPrinter::print_fragments(const Node& node) {
@@ -142,9 +158,9 @@ bool CudaFragmentPrinter::print_fragments(const Node& node) {
     case Op::AsyncCopy:
       // Only 16 bytes can pass by the first level of cache. With a size of 0 the source is not read.
       line(
-          R"(asm volatile("cp.async.{0}.shared.global [%0], [%1], {1}, %2;" :: {2}, "l"({3} + {4}), "r"({5} ? {1} : 0) : "memory");)",
-          node.number() == 16 ? "cg" : "ca", node.number(), shared_operand(node[0]), name(node[1][0]), name(node[1]),
-          name(node[2]));
+          R"(asm volatile("cp.async.{0}.shared.global [%0+{6}], [%1+{7}], {1}, %2;" :: {2}, "l"({3} + {4}), "r"({5} ? {1} : 0) : "memory");)",
+          node.number() == 16 ? "cg" : "ca", node.number(), shared_operand(node[0]), name(node[1][0]),
+          name(Displaced(node[1]).base), name(node[2]), Displaced(node[0]).bytes, Displaced(node[1]).bytes);
       break;
     case Op::AsyncCommit: line(R"(asm volatile("cp.async.commit_group;" ::: "memory");)"); break;
     case Op::AsyncWait: line(R"(asm volatile("cp.async.wait_group {};" ::: "memory");)", node.number()); break;

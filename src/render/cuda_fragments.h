@@ -19,7 +19,7 @@ class CudaFragmentPrinter : public Printer {
   void print_load_matrices(const Node& node);
   /// The name of register `i` of a Fragment, or from a Register address on.
   [[nodiscard]] std::string word(const Node& fragment, int i) const;
-  /// An operand of inline PTX for the address of a Local's element.
+  /// An operand of inline PTX for the address of a Local's element, less the constant that the instruction adds.
   [[nodiscard]] std::string shared_operand(const Node& address) const;
 
   int fragments_ = 0;

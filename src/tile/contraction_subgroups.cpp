@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/knob.h"
 #include "pellucid/symbolic/simplify.h"
 #include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
@@ -42,8 +43,8 @@ class Chooser {
       : product_(product),
         row_(row),
         target_(target),
-        a_(product.a, product.m, product.k, target),
-        b_(product.b, product.n, product.k, target),
+        a_(product.a, product.m, product.k, target, Rows::Swizzled),
+        b_(product.b, product.n, product.k, target, Rows::Swizzled),
         copied_(target.async_copies && a_.is_plain() && b_.is_plain()) {}
 
   /// Every plan that fits, best first.
@@ -63,7 +64,7 @@ class Chooser {
                           .column_slots = split.columns / split.column_subgroups / row_.n,
                           .stages = stages,
                           .ahead = ahead,
-                          .band = 8};
+                          .band = knob("BAND", 8)};
           if (fits(plan)) plans.push_back(plan);
         }
       }
@@ -140,8 +141,8 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
   Builder builder({tiles.units});
   const TileGrid::Position at = tiles.locate(builder.block()[0], index(0));
 
-  const StagedOperand a(product.a, product.m, product.k, target);
-  const StagedOperand b(product.b, product.n, product.k, target);
+  const StagedOperand a(product.a, product.m, product.k, target, Rows::Swizzled);
+  const StagedOperand b(product.b, product.n, product.k, target, Rows::Swizzled);
   const Node ring = builder.ring(plan.stages + plan.ahead);
   const Node a_tile = a.make_tile(builder, plan.rows, plan.depth, plan.ahead == 0 ? ring : Node());
   const Node b_tile = b.make_tile(builder, plan.columns, plan.depth, plan.ahead == 0 ? ring : Node());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -15,6 +16,11 @@ using namespace ir;
 
 /// What fragment loads need the rows of a tile to start at.
 constexpr int kRowAlignment = 16;
+/// The bytes of all banks together, and what a swizzled tile starts at.
+constexpr int kLineBytes = 128;
+constexpr int kSwizzleAlignment = 1024;
+
+int round_up(int bytes, int unit) { return (bytes + unit - 1) / unit * unit; }
 
 Node unwidened(const Node& operand) {
   return operand.is(Op::Cast) && size_of(operand[0].dtype()) < size_of(operand.dtype()) ? operand[0] : operand;
@@ -62,30 +68,36 @@ int resident_blocks(int registers, int shared_bytes, const Target& target) {
   return std::max(std::min(kRegisterFile / registers, static_cast<int>(target.local_bytes / shared_bytes)), 1);
 }
 
-StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target)
+StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows)
     : value_(value),
       outer_(outer),
       k_(k),
       dtype_(storage_type(value)),
       transposed_(contiguous_bytes(value, outer) > contiguous_bytes(value, k)),
       plain_(unwidened(value).is(Op::Load) && depends_on(unwidened(value)[0], k)),
-      vector_(widest_vector(value, transposed_ ? outer : k, target.vector_bytes / size_of(dtype_))) {}
+      vector_(widest_vector(value, transposed_ ? outer : k, target.vector_bytes / size_of(dtype_))),
+      swizzles_(knob("SWIZZLE", rows == Rows::Swizzled) && target.matrix_loads && (!transposed_ || is_half(dtype_))),
+      alignment_(rows == Rows::Swizzled && target.matrix_loads ? kSwizzleAlignment : kRowAlignment) {}
 
-// The padding spreads the eight rows of a fragment load over the banks. Transposed words are read from four rows, eight
-// from each.
-int StagedOperand::pitch(int columns) const {
+// Either way the eight rows of a fragment load hit every bank. A swizzle also keeps each line of a background copy
+// whole.
+Layout StagedOperand::layout(int rows, int columns) const {
   const int size = size_of(dtype_);
+  const int swizzle = std::gcd(columns * size, kLineBytes);
+  if (swizzles_ && swizzle > kRowAlignment) return panels(rows, columns, swizzle / size, swizzle);
+  // Transposed words are read from four rows, eight from each.
   const int padding = transposed_ && size == 4 ? 2 * kRowAlignment : kRowAlignment;
-  return ((columns * size + kRowAlignment - 1) / kRowAlignment * kRowAlignment + padding) / size;
+  return row_major(rows, (round_up(columns * size, kRowAlignment) + padding) / size);
 }
 
 int StagedOperand::bytes(int extent, int depth) const {
-  return (transposed_ ? depth * pitch(extent) : extent * pitch(depth)) * size_of(dtype_);
+  const int elements = (transposed_ ? layout(depth, extent) : layout(extent, depth)).slot_count();
+  return round_up(elements * size_of(dtype_), alignment_);
 }
 
 Node StagedOperand::make_tile(Builder& builder, int extent, int depth, const Node& ring) const {
   const auto [rows, columns] = transposed_ ? std::pair(depth, extent) : std::pair(extent, depth);
-  return builder.shared(dtype_, rows, columns, row_major(rows, pitch(columns)), ring);
+  return builder.shared(dtype_, rows, columns, layout(rows, columns), ring);
 }
 
 void StagedOperand::fill(Builder& builder, const Node& tile, int threads, const Places& batch, const Node& outer_start,

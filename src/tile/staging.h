@@ -15,10 +15,16 @@ Place corner(const Node& range, const Node& start, int size);
 /// How many blocks that each take that many registers and bytes of shared memory run on one processor together.
 int resident_blocks(int registers, int shared_bytes, const Target& target);
 
+/// How a tile's rows are spread over the banks of shared memory.
+enum class Rows : std::uint8_t {
+  Padded,
+  Swizzled,  ///< If the target's special load can read it. It takes less memory, and more registers for addresses.
+};
+
 /// An operand as a matrix of [outer, k].
 class StagedOperand {
  public:
-  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target);
+  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows = Rows::Padded);
 
   /// Whether its elements lie side by side along `outer`. Its tiles are then [k, outer].
   [[nodiscard]] bool transposed() const { return transposed_; }
@@ -27,7 +33,7 @@ class StagedOperand {
   /// How many neighbouring elements one load can take.
   [[nodiscard]] int vector() const { return vector_; }
 
-  /// The bytes of one tile.
+  /// The bytes of one tile, up to where the next may start.
   [[nodiscard]] int bytes(int extent, int depth) const;
   [[nodiscard]] Node make_tile(Builder& builder, int extent, int depth, const Node& ring = {}) const;
 
@@ -36,7 +42,7 @@ class StagedOperand {
             const Node& k_start) const;
 
  private:
-  [[nodiscard]] int pitch(int columns) const;
+  [[nodiscard]] Layout layout(int rows, int columns) const;
 
   Node value_;
   Node outer_;
@@ -45,6 +51,8 @@ class StagedOperand {
   bool transposed_;
   bool plain_;
   int vector_;
+  bool swizzles_;
+  int alignment_;
 };
 
 }  // namespace pellucid::tile
