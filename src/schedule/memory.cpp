@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "pellucid/ir/build.h"
 #include "pellucid/ir/graph.h"
@@ -12,12 +13,19 @@
 namespace pellucid::schedule {
 namespace {
 
-/// The most regions that a buffer is tried in, which keeps planning linear.
-constexpr std::ptrdiff_t kMostTries = 1024;
+using namespace ir;
 
-struct Region {
+/// The most places that a buffer is tried in, which keeps planning linear.
+constexpr int kMostTries = 1024;
+
+/// Memory for buffers of one size. While it holds none of them, its parts hold smaller ones.
+struct Place {
+  int whole = -1;  ///< The place that it is a part of.
+  std::int64_t bytes = 0;
+  std::int64_t undivided = 0;
   std::map<int, int> busy;  ///< From each first launch to the last.
-  ir::NodeSet sizes;
+  Nodes sizes;
+  std::vector<int> parts;
 
   [[nodiscard]] bool is_free(const Lifetime& buffer) const {
     const auto later = busy.upper_bound(buffer.last);
@@ -25,33 +33,85 @@ struct Region {
   }
 };
 
+class Places {
+ public:
+  /// No earlier buffer may be smaller, so a place of this size has no parts yet.
+  int put(const Lifetime& buffer, std::int64_t bytes) {
+    const int chosen = find(buffer, bytes);
+    Place& place = places_[chosen];
+    place.busy.emplace(buffer.first, buffer.last);
+    if (std::ranges::count(place.sizes, buffer.bytes) == 0) place.sizes.push_back(buffer.bytes);
+    return chosen;
+  }
+
+  /// A place becomes the regions of its parts, and one for the rest. Returns the first region of each place.
+  std::vector<int> cut(Nodes& regions) const {
+    Nodes rests(places_.size());
+    Nodes totals(places_.size());
+    std::vector<int> counts(places_.size());
+    for (std::size_t i = places_.size(); i-- > 0;) {
+      Node parts = index(0);
+      for (const int part : places_[i].parts) {
+        parts = parts + totals[part];
+        counts[i] += counts[part];
+      }
+      totals[i] = parts = simplify(parts);
+      for (const Node& size : places_[i].sizes) totals[i] = simplify(maximum(totals[i], size));
+      if (totals[i] != parts || counts[i] == 0) rests[i] = simplify(totals[i] - parts);
+      counts[i] += rests[i] ? 1 : 0;
+    }
+    std::vector<int> firsts(places_.size());
+    for (std::size_t i = 0; i < places_.size(); ++i) {
+      if (places_[i].whole < 0) {
+        firsts[i] = static_cast<int>(regions.size());
+        regions.resize(regions.size() + counts[i]);
+      }
+      int next = firsts[i];
+      for (const int part : places_[i].parts) firsts[part] = std::exchange(next, next + counts[part]);
+      if (rests[i]) regions[next] = rests[i];
+    }
+    return firsts;
+  }
+
+ private:
+  int find(const Lifetime& buffer, std::int64_t bytes) {
+    const int count = static_cast<int>(places_.size());
+    const int first = std::max(count - kMostTries, 0);
+    std::vector<bool> free(count - first);
+    int whole = -1;
+    for (int i = first; i < count; ++i) {
+      const Place& place = places_[i];
+      const bool whole_is_free = place.whole < 0 || (place.whole >= first && free[place.whole - first]);
+      free[i - first] = whole_is_free && place.is_free(buffer);
+      if (!free[i - first] || place.undivided < bytes) continue;
+      if (place.bytes == bytes) return i;
+      if (whole < 0 || place.undivided < places_[whole].undivided) whole = i;
+    }
+    if (whole >= 0) {
+      places_[whole].undivided -= bytes;
+      places_[whole].parts.push_back(count);
+    }
+    places_.push_back({.whole = whole, .bytes = bytes, .undivided = bytes});
+    return count;
+  }
+
+  std::vector<Place> places_;  ///< Each comes before its parts.
+};
+
 }  // namespace
 
-// The largest buffers go first, so that a small one never makes a region grow or keeps a large one out of it.
 MemoryPlan plan_memory(const std::vector<Lifetime>& buffers) {
   std::vector<std::int64_t> bytes;
-  for (const Lifetime& buffer : buffers) bytes.push_back(ir::typical(buffer.bytes));
+  for (const Lifetime& buffer : buffers) bytes.push_back(typical(buffer.bytes));
   std::vector<int> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](int i) { return bytes[i]; });
 
+  Places places;
   MemoryPlan plan{.regions = std::vector<int>(buffers.size())};
-  std::vector<Region> regions;
-  for (const int i : order) {
-    const Lifetime& buffer = buffers[i];
-    const auto last_try = regions.rbegin() + std::min(std::ssize(regions), kMostTries);
-    const auto smallest = std::find_if(regions.rbegin(), last_try, [&](const Region& x) { return x.is_free(buffer); });
-    const auto chosen = static_cast<int>(smallest == last_try ? std::ssize(regions) : regions.rend() - smallest - 1);
-    if (chosen == std::ssize(regions)) {
-      regions.emplace_back();
-      plan.region_bytes.push_back(buffer.bytes);
-    }
-    Region& region = regions[chosen];
-    if (region.sizes.insert(buffer.bytes).second)
-      plan.region_bytes[chosen] = ir::simplify(ir::maximum(plan.region_bytes[chosen], buffer.bytes));
-    region.busy.emplace(buffer.first, buffer.last);
-    plan.regions[i] = chosen;
-  }
+  for (const int i : order) plan.regions[i] = places.put(buffers[i], bytes[i]);
+  const std::vector<int> firsts = places.cut(plan.region_bytes);
+  for (int& region : plan.regions) region = firsts[region];
   return plan;
 }
 

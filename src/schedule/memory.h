@@ -14,11 +14,11 @@ struct Lifetime {
 };
 
 struct MemoryPlan {
-  std::vector<int> regions;  ///< The region that holds each buffer.
+  std::vector<int> regions;  ///< The region that each buffer starts at. It may reach into those after it.
   ir::Nodes region_bytes;
 };
 
-/// Lets buffers whose lifetimes do not overlap share a region. Sizes may be symbolic, so regions have no fixed offsets.
+/// Lets buffers whose lifetimes do not overlap share memory. That is a row of regions, whose sizes may be symbolic.
 MemoryPlan plan_memory(const std::vector<Lifetime>& buffers);
 
 }  // namespace pellucid::schedule

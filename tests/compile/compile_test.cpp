@@ -107,6 +107,16 @@ TEST(Fusion, EqualLayersCompileOnceAndShareMemory) {
   EXPECT_EQ(scratch_bytes(result), 2 * 32 * 64 * 4);
 }
 
+TEST(Fusion, SmallTemporariesDivideTheMemoryOfALargeOne) {
+  auto next = [slot = 0](const Node& x, int width) mutable {
+    return gelu(ops::linear(x, input(++slot, kF32, {width, x.shape()[1].number()}), {}));
+  };
+  const Node narrow = next(next(input(0, kF32, {32, 64}), 512), 64);
+  const Node first = next(narrow, 128);
+  const Node second = next(first, 128);
+  EXPECT_EQ(scratch_bytes(compiled({next(second, 64)})), 32 * (512 + 64) * 4);
+}
+
 TEST(Fusion, ALongChainIsCutIntoFewDistinctKernels) {
   Node x = input(0, kF32, {1});
   for (int i = 0; i < 20000; ++i) x = x + 1;

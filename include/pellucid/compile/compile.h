@@ -43,7 +43,7 @@ struct PlannedBuffer {
   enum class Kind : std::uint8_t {
     Input,      ///< The Param whose slot is `index`.
     Result,     ///< Allocated for each call and handed to the caller.
-    Temporary,  ///< Lies at the start of scratch region `index`.
+    Temporary,  ///< Starts at scratch region `index`, and may reach into the regions that follow it in memory.
     ErrorWord,  ///< One int32 that is 0 before the call, and is not 0 after it if an index was out of range.
   };
 
