@@ -4,6 +4,7 @@
 
 #include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
+#include "pellucid/symbolic/simplify.h"
 
 namespace pellucid::lower {
 namespace {
@@ -38,6 +39,25 @@ struct Queue {
   Counter consumed;
   Counter released;
 };
+
+/// Takes the steps that were peeled off the front of a loop back into it. They were unrolled for the consumers' sake,
+/// and a producer has too few registers for their constants.
+Nodes rolled(const Nodes& statements) {
+  Nodes result;
+  for (Node next : statements) {
+    if (next.is(Op::For) && next[0][0].min() >= 0) {
+      const Node step = next[0];
+      const auto body_at = [&](const Node& at) { return simplify(substitute(next[1], {{step, at}})); };
+      int peeled = 0;
+      for (; !result.empty() && simplify(block_of({result.back()})) == body_at(index(-1 - peeled)); ++peeled)
+        result.pop_back();
+      const Node whole = range(static_cast<int>(step.number()), simplify(step[0] + peeled));
+      if (peeled > 0) next = next.with_sources({whole, body_at(whole - peeled)});
+    }
+    result.push_back(next);
+  }
+  return result;
+}
 
 class Roles {
  public:
@@ -134,7 +154,10 @@ class Roles {
     const auto visit = [&](const Node& node, Nodes sources) {
       if (node.is(Op::Produce)) return produce(node);
       if (node.dtype() != DType::Void) return node;
-      if (node.is(Op::Block)) std::erase(sources, nothing);
+      if (node.is(Op::Block)) {
+        std::erase(sources, nothing);
+        sources = rolled(sources);
+      }
       return is_structure(node) && !sources.empty() && sources.back() != nothing ? node.with_sources(std::move(sources))
                                                                                  : nothing;
     };
