@@ -140,7 +140,8 @@ def test_a_profile_has_the_devices_times_and_a_readable_source(vulkan: str) -> N
     assert launch.seconds > 0
     assert f'OpEntryPoint 5 2 "{launch.kernel}"' in launch.source
     assert "OpGroupNonUniformShuffleXor" in launch.source
-    assert (vulkan, launch.kernel) in [(each.device, each.kernel) for each in pel.pipeline_stats()]
+    stats = next(each for each in pel.pipeline_stats() if (each.device, each.kernel) == (vulkan, launch.kernel))
+    assert not stats.spill_bytes
 
 
 @pytest.mark.parametrize("name", ["vulkan:01", "vulkan:least", "vulkan:63"])

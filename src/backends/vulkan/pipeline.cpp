@@ -96,7 +96,8 @@ void Pipeline::add_stats(KernelStats& stats) const {
     const auto field = fields.find(each.name);
     const bool whole = each.format == VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR ||
                        each.format == VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR;
-    if (field != fields.end() && whole) stats.*field->second = each.value.i64;
+    // NVIDIA's driver sets bits in the upper half of the local memory's size.
+    if (field != fields.end() && whole) stats.*field->second = static_cast<std::uint32_t>(each.value.u64);
   }
 }
 
