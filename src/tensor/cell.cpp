@@ -147,8 +147,8 @@ bool Cell::must_wait(const CellLock& /*lock*/) const {
   if (!busy || claimed_in_ == fork_generation()) return busy;
   if (being_overwritten_) {
     fail<ValueError>(
-        "this tensor has no value: another thread was writing to it when the process forked. Assign to it, or fork "
-        "between that thread's calls.");
+        "this tensor has no value: another thread was writing to it when the process forked. Fork between that "
+        "thread's calls.");
   }
   busy = false;
   return false;

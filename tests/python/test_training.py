@@ -304,3 +304,28 @@ def test_a_step_with_a_bad_index_changes_nothing_on_the_cpu(jitted, ids, targets
     assert state() == before
     step(good, good)
     assert state() != before
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_step_that_lacks_memory_changes_nothing(jitted):
+    model, x = nn.Linear(64, 64).to("cpu"), pel.asarray(np.ones((4096, 64), np.float32), device="cpu")
+    optimizer = optim.AdamW(model)
+
+    def step():
+        optimizer.step(nn.value_and_grad(model, lambda: pel.sum(pel.tanh(model(x))))()[1])
+
+    def state():
+        return {name: x.tolist() for name, x in (model.state_dict() | optimizer.state_dict()).items()}
+
+    step = pel.jit(step) if jitted else step
+    step()
+    before = state()
+    pel.set_memory_limit(pel.memory("cpu").active + (256 << 10), "cpu")
+    try:
+        with pytest.raises(MemoryError):
+            step()
+    finally:
+        pel.set_memory_limit(None, "cpu")
+    assert state() == before
+    step()
+    assert state() != before

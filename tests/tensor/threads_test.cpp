@@ -1,6 +1,7 @@
 // Eight threads at once. These are also the tests to run under ThreadSanitizer.
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <latch>
 #include <set>
 #include <thread>
@@ -75,6 +76,26 @@ TEST(EightThreads, NeverDrawTheSameNumbersWithOrWithoutJit) {
   std::set<std::int64_t> distinct;
   for (const auto& numbers : drawn) distinct.insert(numbers.begin(), numbers.end());
   EXPECT_EQ(distinct.size(), kThreads * kRounds);
+}
+
+TEST(EightThreads, MayBeCompilingWhileTheProcessExits) {
+  const auto exit_meanwhile = [] {
+    static std::atomic<int> sizes{1};
+    // Handlers run in reverse, so this one lets the threads go on after any static of theirs is destroyed.
+    std::atexit([] {
+      for (const int end = sizes + 2 * kThreads; sizes < end;) std::this_thread::yield();
+    });
+    setenv("PELLUCID_CACHE_MB", "0", 1);  // NOLINT(concurrency-mt-unsafe)
+    for (int thread = 0; thread < kThreads; ++thread) {
+      std::thread([] {
+        for (;;) eval(exp(arange(sizes++, TensorOptions{DType::Float32, "interp:generic"})));
+      }).detach();
+    }
+    while (sizes < 2 * kThreads) std::this_thread::yield();
+    std::exit(3);  // NOLINT(concurrency-mt-unsafe)
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_meanwhile(), ::testing::ExitedWithCode(3), "");
 }
 
 }  // namespace
