@@ -1,5 +1,6 @@
 #include "backends/mock_driver.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
