@@ -19,7 +19,7 @@ using namespace ir;
 
 constexpr std::size_t kMostPicks = 256;
 constexpr std::size_t kFewestPicks = 16;
-/// The time of one element of bounded arithmetic, in multiply-adds.
+/// The time of one element of bounded arithmetic, or of fetching one from a device, in multiply-adds.
 constexpr double kElementCost = 8;
 /// A sample that costs more gives up the edges of tiles, on its leading axes first.
 constexpr double kCostOfEdges = 5e7;
@@ -82,9 +82,9 @@ class Selector {
     for (const Node& node : toposort(root)) {
       double& elements = distinct[node] = count(node);
       if (node.is(Op::Expand) || (is_arithmetic(node.op()) && node.size() == 1)) elements = distinct.at(node[0]);
-      if (node.is(Op::Mul) || node.is(Op::Param)) {
+      if (node.is(Op::Mul)) {
         cost += elements;
-      } else if (is_arithmetic(node.op())) {
+      } else if (is_arithmetic(node.op()) || node.is(Op::Param)) {
         cost += kElementCost * elements;
       }
     }

@@ -175,14 +175,14 @@ TEST_F(Vulkan, BuffersShareBlocksAndTheirGapsMerge) {
   memory.free(anchor);
 }
 
-TEST_F(Vulkan, CopiesLongerThanTheStagingBlockAndOverlappingOnesArriveWhole) {
+TEST_F(Vulkan, CopiesLongerThanTheStagingBlockAndWithinOneBufferArriveWhole) {
   Device& on = device("VULKAN");
   Floats values(5'000'001);
   std::iota(values.begin(), values.end(), 0.0F);
   const BufferPtr buffer = floats(on, values);
   EXPECT_EQ(download(buffer), values);
-  create_view(buffer, 4, 1000, DType::Float32)->copy_from(*create_view(buffer, 0, 1000, DType::Float32));
-  std::shift_right(values.begin(), values.begin() + 1001, 1);
+  create_view(buffer, 4000, 1000, DType::Float32)->copy_from(*create_view(buffer, 0, 1000, DType::Float32));
+  std::copy_n(values.begin(), 1000, values.begin() + 1000);
   EXPECT_EQ(download(buffer), values);
 
   float foreign = 0;

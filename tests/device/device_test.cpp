@@ -145,7 +145,7 @@ TEST(Registry, OpensOnceWhenThreadsRace) {
 
 TEST(Registry, AnErrorListsWhatExists) {
   register_backend("broken", [](std::string_view) -> std::unique_ptr<Backend> { throw DeviceError("no cable"); });
-  EXPECT_TRUE(has(message_of<DeviceError>([] { device("tpu"); }), "The back ends are CUDA, CPU, INTERP"));
+  EXPECT_TRUE(has(message_of<DeviceError>([] { device("tpu"); }), "The back ends are CUDA, VULKAN, CPU, INTERP"));
   EXPECT_TRUE(
       has(message_of<DeviceError>([] { device("broken"); }), "cannot open BROKEN: no cable. The back ends are"));
   EXPECT_EQ(missing_devices().back().reason, "no cable");

@@ -29,7 +29,10 @@ constexpr std::string_view kTensor = R"(
 %g = update int32 (%f, %x, [0]) {[1]}
 %h = scatter int32 (%g, %i, %x) {reduce}
 %j = call int32 (%h) {"f"}
-%k = scan int32 (%j) {reduce}
+%later = after int32 (%j, %x)
+%custom = custom ([], %later) {"%nothing = block\0agrid (%nothing, 1, 1) {grid}"}
+%left = output int32 (%custom) {0}
+%k = scan int32 (%left) {reduce}
 %l = sort int64 (%k)
 reduce int64 (%l, [1]) {reduce axes=[0]})";
 
@@ -79,7 +82,8 @@ constexpr std::string_view kTile = R"(
 %barrier = barrier {scope block}
 %back = copy_out (%out, %view, [0, 0])
 %if = if (true, %back)
-%all = block (%produce, %consume, %turn, %wait, %release, %loop, %fold, %unpack, %barrier, %if)
+%prefetch = prefetch (%x, 9)
+%all = block (%prefetch, %produce, %consume, %turn, %wait, %release, %loop, %fold, %unpack, %barrier, %if)
 grid (%all, 1) {grid})";
 
 constexpr std::string_view kProgram = R"(threads 128
@@ -121,7 +125,8 @@ mma_wait (%sums) {0}
   %swapped = shuffle float32x2 (%pair, %pair) {[1, 0]}
   %lane = extract float32 (%swapped) {0}
   %other = exchange float32 (%lane) {1}
-  store (%sum, %other)
+  %chosen = from_lane float32 (%other, 1:int32)
+  store (%sum, %chosen)
 end (%r)
 team_sync (1:int32) {128}
 team_arrive (1:int32) {128}
@@ -155,6 +160,8 @@ if (%first)
   async_copy (%in, %source, false) {4}
   async_commit
   async_wait {0}
+  prefetch (%x, 32:int32)
+  atomic (%room, 0.0:float32, %sum) {reduce}
 end_if)";
 
 /// Runs `root`, or at the last stage `program`.

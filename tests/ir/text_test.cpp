@@ -51,7 +51,8 @@ TEST(Text, EveryKindOfArgumentParsesBack) {
                                         ViewInfo{64, 32, 128},
                                         RingInfo{1, 4},
                                         MmaInfo{"wgmma", 64, 128, 16, true, false, 5, 6},
-                                        StorageInfo{2, 7, 1024}};
+                                        StorageInfo{2, 7, 1024},
+ FragmentInfo{5, FragmentUse::B, 16, 8}};
   ASSERT_EQ(arguments.size(), std::variant_size_v<Argument>);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     ASSERT_EQ(arguments[i].index(), i);

@@ -290,7 +290,7 @@ TEST_P(Conformance, AProfileHoldsTheLaunchesThatRan) {
               Floats(8, 16));
   }
   ASSERT_EQ(last_profile().calls.size(), 1);
-  EXPECT_EQ(last_profile().calls[0].executable, chain);
+  EXPECT_EQ(last_profile().calls[0].executable->compiled(), chain->compiled());
   EXPECT_EQ(last_profile().calls[0].launches.size(), counters().kernels_launched - before);
 }
 

@@ -17,7 +17,7 @@ namespace {
 bool starts_early(const CompiledKernel& kernel) {
   constexpr std::int64_t kMuchLocalBytes = 64 << 10;
   constexpr std::int64_t kManyOperations = 16'000'000'000;
-  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && ir::typical(kernel.operations) >= kManyOperations;
+  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && kernel.operations && ir::typical(kernel.operations) >= kManyOperations;
   return !heavy && kernel.source.find(render::kWaitForEarlierLaunches) != std::string::npos;
 }
 
@@ -195,7 +195,7 @@ class Kernel final : public LoadedKernel {
     for (std::size_t axis = rank; axis-- > 0;) {
       axes.push_back(fmt::format("{} by {} bytes, box {}", extents[axis], strides[axis], box[axis]));
     }
-    driver.check(status, fmt::format("encoding a tensor map for buffer {} of {} (at {}; {})", view.slot, name_, start,
+    driver.check(status, fmt::format("cuTensorMapEncode{} for buffer {} of {} (at {}; {})", view.sweeps ? "Im2col" : "Tiled", view.slot, name_, start,
                                      joined(axes, "; ")));
   }
 

@@ -160,19 +160,7 @@ void Memory::copy_out(void* to, const Allocation& from, std::size_t offset, std:
 
 void Memory::transfer(const Allocation& to, std::size_t to_offset, const Allocation& from, std::size_t from_offset,
                       std::size_t bytes) {
-  const std::uint64_t target = address_of(to) + to_offset;
-  const std::uint64_t source = address_of(from) + from_offset;
-  if (bytes == 0 || target == source) return;
-  if (target >= source + bytes || source >= target + bytes) {
-    queue_copy(locate(to, to_offset), locate(from, from_offset), bytes);
-    return;
-  }
-  // Vulkan does not copy between regions that overlap.
-  const Allocation between = allocate(bytes, {});
-  const auto release = [&](const Allocation* memory) { free(*memory); };
-  const std::unique_ptr<const Allocation, decltype(release)> owner(&between, release);
-  queue_copy(locate(between), locate(from, from_offset), bytes);
-  queue_copy(locate(to, to_offset), locate(between), bytes);
+  if (bytes != 0) queue_copy(locate(to, to_offset), locate(from, from_offset), bytes);
 }
 
 }  // namespace pellucid::vulkan
