@@ -8,6 +8,7 @@
 #include "pellucid/device/group.h"
 #include "pellucid/device/streams.h"
 #include "pellucid/tensor/graph.h"
+#include "pellucid/tensor/index_check.h"
 
 namespace pellucid::python {
 namespace {
@@ -73,8 +74,8 @@ struct Lent {
 };
 
 /// The host waits only for values that an index out of range may have spoilt, since that must raise here.
-void make_ready(const std::vector<BufferPtr>& buffers, const Consumer& consumer) {
-  const auto doubtful = [](const BufferPtr& buffer) { return buffer->errors() != nullptr; };
+void make_ready(const std::vector<BufferPtr>& buffers, const Consumer& consumer, bool indices_fit = false) {
+  const auto doubtful = [&](const BufferPtr& buffer) { return !indices_fit && buffer->errors() != nullptr; };
   if (const auto first = std::ranges::find_if(buffers, doubtful); first != buffers.end()) {
     (*first)->wait();
   } else if (consumer.stream != nullptr && !buffers.empty()) {
@@ -124,15 +125,31 @@ nb::object to_dlpack(const Tensor& x, std::optional<std::intptr_t> stream, nb::h
   return array.attr("__dlpack__")("max_version"_a = max_version);
 }
 
+/// A bool on its way to the host, which does not wait for what is queued after it.
+struct Reading {
+  std::function<void(void*)> finish;
+
+  explicit Reading(const Tensor& flag) {
+    if (flag.dtype() != DType::Bool || !flag.shape().empty()) throw TypeError("a reading is of one bool");
+    finish = start_reading(share_buffer(flag));
+  }
+
+  [[nodiscard]] bool get() const {
+    std::uint8_t value = 0;
+    finish(&value);
+    return value != 0;
+  }
+};
+
 /// DLPack capsules of the results of one call, with the axes of each in an order, for a stream that lasts.
 nb::list lend(const std::vector<const Tensor*>& tensors, const std::vector<std::vector<int>>& orders,
-              std::intptr_t stream) {
+              std::intptr_t stream, const Reading* indices_fit) {
   const Consumer consumer{consumer_of(stream).stream, true};
   std::vector<BufferPtr> buffers;
   {
     const ReleaseGil waiting;
     for (const Tensor* tensor : tensors) buffers.push_back(share_buffer(*tensor));
-    make_ready(buffers, consumer);
+    make_ready(buffers, consumer, indices_fit != nullptr && indices_fit->get());
   }
   nb::list capsules;
   for (std::size_t i = 0; i < buffers.size(); ++i)
@@ -244,7 +261,12 @@ void bind_exchange(nb::module_& core, nb::class_<Tensor>& tensor) {
       "obj"_a, "dtype"_a = nb::none(), "device"_a = nb::none(), nb::kw_only(), "copy"_a = nb::none(),
       "A tensor with a copy of a number, nested lists, a NumPy array or anything with DLPack. Python's floats become "
       "float32, and its ints int64.");
-  core.def("_lend", &lend);
+  nb::class_<Reading>(core, "_Reading").def(nb::init<const Tensor&>(), nb::call_guard<ReleaseGil>());
+  core.def("_indices_fit", [](const Tensors& results) {
+    const Tensor flag = indices_fit(results);
+    return flag.defined() ? std::optional(flag) : std::nullopt;
+  });
+  core.def("_lend", &lend, "tensors"_a, "orders"_a, "stream"_a, "indices_fit"_a.none());
   core.def("_at_address", &at_address);
   core.def("_take_over_from", [](Device& on, std::intptr_t stream) { take_over(on, consumer_of(stream).stream); });
   core.def("_device_names", &devices);

@@ -188,8 +188,39 @@ def test_weights_that_change_in_place_are_seen(where):
 
 
 def test_an_index_out_of_range_raises(where):
-    with pytest.raises(IndexError):
-        compiled(F.embedding)(torch.tensor([4], device=where), torch.ones(4, 2, device=where))
+    function, table = compiled(lambda ids, x: F.embedding(ids, x) + x[ids - 1]), torch.ones(4, 2, device=where)
+    for bad in (4, -1):
+        with pytest.raises(IndexError):
+            function(torch.tensor([0, bad], device=where), table)
+        assert function(torch.tensor([0, 3], device=where), table).tolist() == [[2, 2], [2, 2]]
+
+
+def test_indices_that_integers_alone_decide_are_checked_ahead():
+    """This is what spares a GPU's host from waiting for the whole graph."""
+    table = pel.ones((4, 3), device="interp")
+
+    def fit(ids):
+        def results(ids, table):
+            return [table[ids[0] * 2], pel.grad(lambda x: pel.sum(x[:, ids[1]]))(table)]
+
+        return pel.jit(lambda *x: pel._core._indices_fit(results(*x)))(pel.asarray(ids, device="interp"), table).item()
+
+    assert fit([[-2, 1], [-3, 2]])
+    assert not any(fit(ids) for ids in ([[2, 0], [0, 0]], [[0, -3], [0, 0]], [[0, 0], [0, 3]], [[0, 0], [-4, 0]]))
+    assert pel._core._indices_fit([table * 2]) is None
+    assert pel._core._indices_fit([table[pel.argmax(table, 0)]]) is None
+
+
+def test_the_host_runs_ahead_of_a_graph_that_indexes(where):
+    if where != "cuda":
+        pytest.skip("a processor has no queue")
+    function = compiled(lambda ids, x: torch.linalg.matrix_power(F.embedding(ids, x), 2**24 - 1))
+    inputs = torch.arange(4096, device=where), torch.eye(4096, device=where)
+    for _ in range(3):
+        torch.cuda.synchronize()
+        result = function(*inputs)
+    assert not torch.cuda.current_stream().query()
+    assert torch.equal(result, inputs[1])
 
 
 def test_dropout_follows_the_seed_and_its_gradient_the_same_mask(where):
@@ -258,9 +289,10 @@ def test_transformers_train_with_one_graph_for_all_lengths(where, kind):
         mask = (torch.arange(length) < length - torch.arange(batch)[:, None]).long().to(where)
         for x in (ids, mask):
             torch._dynamo.mark_dynamic(x, [0, 1])
+        # A forward and a backward graph, and on a GPU a check of the indices of each.
         before = pel.counters()["graphs_compiled"]
         _same_training_step(ours, theirs, lambda m: m(ids, attention_mask=mask, labels=ids)[:2])  # noqa: B023
-        assert pel.counters()["graphs_compiled"] - before == (0 if call else 2)
+        assert pel.counters()["graphs_compiled"] - before == (0 if call else 2 if where == "cpu" else 4)
     assert left_to_pytorch() == []
 
 

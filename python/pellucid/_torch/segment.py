@@ -14,6 +14,8 @@ from pellucid._torch.lowering import DTYPES, Scope, lower, stride_order
 from pellucid._torch.sizes import Source, dim_like, formula, symbol_of, symbols_in
 
 _SEEDS = 2**62
+# Their calls return before their work is done.
+_QUEUEING = {"cuda"}
 
 
 class Refused(Exception):
@@ -84,8 +86,16 @@ class Segment:
 
         def torch_graph(*arguments: Any) -> list[Tensor]:
             with pel.numerics(tf32=self._tf32):
-                return self._trace(arguments)
+                results = self._trace(arguments)
+            if self._torch_device.type in _QUEUEING and _core._indices_fit(results) is not None:
+                self._check = pel.jit(torch_indices, dynamic=dynamic)
+            return results
 
+        def torch_indices(*arguments: Any) -> Tensor:
+            return _core._indices_fit(self._trace(arguments))
+
+        # A bad index must raise in its own call. If this runs first and finds none, the host need not wait for the rest.
+        self._check: pel.Jitted | None = None
         self._function = pel.jit(torch_graph, dynamic=dynamic)
         self._function.compile(*examples)
 
@@ -127,4 +137,5 @@ class Segment:
         if self._torch_device.type == "cuda":
             stream = torch._C._cuda_getCurrentRawStream(self._torch_device.index)
             _core._take_over_from(self._device, stream)
-        return [torch._C._from_dlpack(each) for each in _core._lend(self._function(*given), self._orders, stream)]
+        fit = None if self._check is None else _core._Reading(self._check(*given))
+        return [torch._C._from_dlpack(each) for each in _core._lend(self._function(*given), self._orders, stream, fit)]
