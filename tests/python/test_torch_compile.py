@@ -104,6 +104,21 @@ def test_windows_norms_and_losses_match(where):
     assert left_to_pytorch() == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loss_stores_nothing_as_large_as_its_logits_but_their_gradient(where, dtype):
+    x, target = leaf(where, 16, 4096), torch.randint(4096, (16,), device=where)
+    logits = x.detach().to(dtype).requires_grad_()
+    with torch.autograd.set_multithreading_enabled(False), pel.profile() as profile:
+        loss = compiled(F.cross_entropy)(logits, target)
+        loss.backward()
+    want = F.cross_entropy(wide := logits.detach().double().requires_grad_(), target)
+    tolerance = 1e-5 if dtype is torch.float32 else 0.05
+    torch.testing.assert_close(loss.double(), want, rtol=tolerance, atol=0)
+    torch.testing.assert_close(logits.grad.double(), *torch.autograd.grad(want, wide), rtol=tolerance, atol=1e-9)
+    # The forward pass reads them, and the backward pass reads them and writes the gradient.
+    assert sum(launch.bytes for launch in profile) < 3.5 * logits.nbytes
+
+
 def test_volumes_distances_and_tensors_without_axes_match(where):
     def function(x, w, one, n):
         volumes = [F.conv3d(x, w, stride=(2, 1, 1), padding=1), F.conv_transpose3d(x, w, dilation=(2, 1, 1))]

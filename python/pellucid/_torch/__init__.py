@@ -15,10 +15,12 @@ from pellucid import _core
 from pellucid._torch import arrays, elementwise, neural  # noqa: F401 (they fill the table of lowerings)
 from pellucid._torch.attention import keep_attention_whole
 from pellucid._torch.partition import compile_graph
+from pellucid._torch.rewrites import gather_first
 from pellucid._torch.tracing import decompositions, split_forward_from_backward
 
 
 def _compile(module: fx.GraphModule, _examples: Sequence[Any]) -> Any:
+    gather_first(module.graph)
     return make_boxed_func(compile_graph(module))
 
 

@@ -119,9 +119,17 @@ def _all_but_channels(x: Tensor) -> list[int]:
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def _batch_norm_with(
+def _frozen_batch_norm(
     _call: Call, x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, _momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
+    """One factor and one term for each channel, as in eager, keep the epilogue of a convolution short."""
+    rstd = pel.rsqrt(wide(variance) + eps)
+    scale = rstd if weight is None else rstd * wide(weight)
+    shift = (0 if bias is None else wide(bias)) - wide(mean) * scale
+    return wide(x) * _per_channel(scale, x) + _per_channel(shift, x), mean, rstd
+
+
+def _batch_norm_with(x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, eps: float) -> tuple[Tensor, ...]:
     return pel.nn.batch_norm(x, mean, variance, weight, bias, eps=eps), mean, pel.rsqrt(wide(variance) + eps)
 
 
@@ -139,20 +147,20 @@ def _batch_norm(
 ) -> Results:
     running = (running_mean, running_variance)
     if not training:
-        return *_batch_norm_with(call, x, weight, bias, *running, momentum, eps), *running
+        return *_frozen_batch_norm(call, x, weight, bias, *running, momentum, eps), *running
     mean, variance = (moment.reshape(-1) for moment in _moments(x, _all_but_channels(x)))
     count = x.size // x.shape[1]
     seen = (mean, variance * (count / (count - 1)))
     tracked = (wide(old) * (1 - momentum) + new * momentum for old, new in zip(running, seen, strict=True))
-    return *_batch_norm_with(call, x, weight, bias, mean, variance, momentum, eps), *tracked
+    return *_batch_norm_with(x, weight, bias, mean, variance, eps), *tracked
 
 
 @lowers("_native_batch_norm_legit.no_stats")
 def _batch_norm_alone(
-    call: Call, x: Tensor, weight: Maybe, bias: Maybe, _training: bool, momentum: float, eps: float
+    _call: Call, x: Tensor, weight: Maybe, bias: Maybe, _training: bool, _momentum: float, eps: float
 ) -> Results:
     mean, variance = (moment.reshape(-1) for moment in _moments(x, _all_but_channels(x)))
-    return _batch_norm_with(call, x, weight, bias, mean, variance, momentum, eps)
+    return _batch_norm_with(x, weight, bias, mean, variance, eps)
 
 
 @lowers("native_batch_norm_backward")

@@ -11,8 +11,9 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from pellucid._torch.lowering import LOWERINGS, VIEWS, operators, stride_order
+from pellucid._torch.lowering import LOWERINGS, operators
 from pellucid._torch.partition import reason_to_refuse
+from pellucid._torch.rewrites import keep_channels_last
 from pellucid._torch.sizes import find_sources
 
 aten = torch.ops.aten
@@ -51,43 +52,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {operator: function for operator, function in table.items() if operator not in kept}
 
 
-def _images(graph: fx.Graph) -> set[fx.Node]:
-    """The results of convolutions and what is computed from them, which Pellucid holds with their channels last."""
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        follows = node.target is aten.convolution.default or not found.isdisjoint(node.all_input_nodes)
-        if follows and node.target not in VIEWS and getattr(node.meta.get("val"), "ndim", 4) == 4:
-            found.add(node)
-    return found
-
-
-def _cloned(node: fx.Node, layout: torch.memory_format) -> fx.Node:
-    clone = node.graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
-    clone.meta["val"] = node.meta["val"].clone(memory_format=layout)
-    return clone
-
-
-def _keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) -> None:
-    """What only the backward graph reads need not have the strides of eager. The clones cost nothing in a segment."""
-    output, images = forward.graph.output_node(), _images(forward.graph)
-    results = list(output.args[0])
-    inputs = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    start = next(node for node in backward.graph.nodes if node.op != "placeholder")
-    for position, node in enumerate(results):
-        if node not in images or node in results[:visible] or node.name not in inputs:
-            continue
-        if not isinstance(node.meta["val"], torch.Tensor) or stride_order(node.meta["val"]):
-            continue
-        with forward.graph.inserting_before(output):
-            results[position] = _cloned(node, torch.channels_last)
-        kept = inputs[node.name]
-        kept.meta = kept.meta | {"val": results[position].meta["val"]}
-        with backward.graph.inserting_before(start):
-            restored = _cloned(kept, torch.contiguous_format)
-        kept.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
-    output.args = (tuple(results),)
-
-
 def split_forward_from_backward(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     # The gradient of max pooling finds the maxima again, so their positions need be neither computed nor kept.
     sources = find_sources(joint.graph)
@@ -98,7 +62,5 @@ def split_forward_from_backward(joint: fx.GraphModule, inputs: Any, **options: A
     with config.patch(recompute_views=True):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     if forward.graph.find_nodes(op="call_function", target=aten.convolution.default):
-        _keep_channels_last(forward, backward, options["num_fwd_outputs"])
-        forward.recompile()
-        backward.recompile()
+        keep_channels_last(forward, backward, options["num_fwd_outputs"])
     return forward, backward
