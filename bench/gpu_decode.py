@@ -26,7 +26,9 @@ CONFIG: dict[str, Any] = {
 
 def random_model() -> Any:
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**CONFIG), dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**CONFIG), dtype=torch.bfloat16
+        ).eval()
 
 
 def their_step(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
@@ -42,7 +44,8 @@ def their_step(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tenso
 
     def step(token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         def rotated(x: torch.Tensor) -> torch.Tensor:
-            return x * cosines[:, position] + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * sines[:, position]
+            swapped = torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1)
+            return x * cosines[:, position] + swapped * sines[:, position]
 
         x = body.embed_tokens(token)
         for layer, weight, (keys, values) in zip(body.layers, joined, caches, strict=True):
@@ -77,7 +80,8 @@ def run() -> Iterator[Result]:
         model.save_pretrained(folder)
         ours = pel.models.load(folder, device="cuda")
     step, cache = their_step(model), ours.new_cache(1, SLOTS)
-    token, position = torch.zeros(1, 1, dtype=torch.int64, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    token = torch.zeros(1, 1, dtype=torch.int64, device="cuda")
+    position = torch.zeros(1, dtype=torch.int64, device="cuda")
     for number in range(PROMPT):
         got = torch.from_dlpack(ours(pel.asarray([[number]], device="cuda"), cache=cache)).float()
         want = step(token.fill_(number), position).float()
@@ -98,5 +102,8 @@ def run() -> Iterator[Result]:
         return (time.perf_counter() - start) / (SLOTS - PROMPT)
 
     rounds = [(our_seconds(ours), their_seconds()) for _ in range(6)][1:]
-    medians = {name: 1000 * sorted(times)[2] for name, times in zip((OURS, "torch.compile"), zip(*rounds, strict=True), strict=True)}
+    medians = {
+        name: 1000 * sorted(times)[2]
+        for name, times in zip((OURS, "torch.compile"), zip(*rounds, strict=True), strict=True)
+    }
     yield Result("llama_decode", f"Llama-3.2-1B's shape, {SLOTS} slots", medians, 0, "ms")

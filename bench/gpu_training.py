@@ -17,7 +17,8 @@ from timing import OURS, Result, medians, repeat
 
 BATCH, LENGTH, VOCABULARY = 16, 1024, 50304
 STEPS = 50
-RATE = 1e-4  # At 3e-4 without a warm-up both losses have a spike, whose height depends on every rounding.
+# At 3e-4 without a warm-up both losses have a spike, whose height depends on every rounding.
+RATE = 1e-4
 SHAPE = f"GPT-2 124M, {BATCH}x{LENGTH} tokens"
 
 Step = Callable[[Any], Any]
@@ -30,7 +31,7 @@ def save_model(folder: str) -> None:
 
 
 def batches(count: int) -> list[torch.Tensor]:
-    """Tokens as unevenly frequent as words are, each often followed by the next, so that there is something to learn."""
+    """Tokens as unevenly frequent as words are, each often followed by the next, which a model can learn."""
     generator = torch.Generator().manual_seed(0)
     frequencies = 1 / torch.arange(1, VOCABULARY + 1)
     ids = torch.multinomial(frequencies, count * BATCH * (LENGTH + 1), True, generator=generator)

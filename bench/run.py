@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the drawn shapes and the data")
     parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="tune each case for that long first")
+    parser.add_argument("--draws", type=int, metavar="N", help="draw that many shapes for each kernel")
     options = parser.parse_args()
 
     import attention_backward
@@ -45,7 +46,8 @@ def main() -> None:
     from timing import HEADER
 
     cases = {
-        c.name: functools.partial(kernels.run, c, options.device, options.seed, options.tune) for c in kernels.CASES[options.device]
+        c.name: functools.partial(kernels.run, c, options.device, options.seed, options.tune, options.draws)
+        for c in kernels.CASES[options.device]
     }
     if options.device != "vulkan":
         cases["decode"] = functools.partial(decode.run, options.device)

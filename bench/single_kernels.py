@@ -79,7 +79,9 @@ CASES = {
             _matmul([], lambda rng: tuple(8 * rng.randint(32, 256) for _ in range(3))), name="small_matmul", draws=4
         ),
         dataclasses.replace(
-            _matmul([], lambda rng: tuple(2 * rng.randint(128, 4096) + 1 for _ in range(3))), name="unaligned_matmul", draws=3
+            _matmul([], lambda rng: tuple(2 * rng.randint(128, 4096) + 1 for _ in range(3))),
+            name="unaligned_matmul",
+            draws=3,
         ),
         _FLOAT32_MATMUL,
         Case(
@@ -119,8 +121,17 @@ CASES = {
             lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         ),
         Case("sum", [(32768, 4096)], _rows, lambda *shape: [shape], pel.sum, torch.sum),
-        Case("sum_rows", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: pel.sum(x, axis=1), lambda x: x.sum(1)),
-        Case("sum_columns", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: pel.sum(x, axis=0), lambda x: x.sum(0)),
+        Case(
+            "sum_rows", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: pel.sum(x, axis=1), lambda x: x.sum(1)
+        ),
+        Case(
+            "sum_columns",
+            [(32768, 4096)],
+            _rows,
+            lambda *shape: [shape],
+            lambda x: pel.sum(x, axis=0),
+            lambda x: x.sum(0),
+        ),
         Case("transpose", [(32768, 4096)], _rows, lambda *shape: [shape], lambda x: x.T, lambda x: x.T.contiguous()),
     ],
 }
@@ -201,10 +212,12 @@ def _measure(case: Case, shape: Shape, device: str, drawn: bool, budget: float) 
     return Result(case.name, "x".join(map(str, shape)), seconds, work / scale, unit, drawn)
 
 
-def run(case: Case, device: str, seed: int, budget: float) -> Iterator[Result]:
+def run(case: Case, device: str, seed: int, budget: float, draws: int | None) -> Iterator[Result]:
     rng = random.Random(f"{seed} {case.name}")
     results = []
-    for number, shape in enumerate([*case.shapes, *(case.draw(rng) for _ in range(case.draws))]):
+    for number, shape in enumerate(
+        [*case.shapes, *(case.draw(rng) for _ in range(case.draws if draws is None else draws))]
+    ):
         results.append(_measure(case, shape, device, number >= len(case.shapes), budget))
         yield results[-1]
     if len(results) > 6:

@@ -13,7 +13,7 @@ from timing import Result
 def run(seed: int) -> Iterator[Result]:
     command = [sys.executable, str(Path(__file__).with_name("run.py")), "--device=cuda", f"--seed={seed}", "--json"]
     child = subprocess.run(
-        [*command, "--only=matmul", "--only=attention"],
+        [*command, "--only=matmul", "--only=attention", "--draws=2"],
         env=os.environ | {"PELLUCID_CUDA_TARGET": "sm_80"},
         capture_output=True,
         text=True,

@@ -30,7 +30,9 @@ class Result:
         return self.seconds[self.peer] / self.seconds[OURS]
 
     def row(self) -> str:
-        ours, theirs = (self.work / self.seconds[name] if self.work else self.seconds[name] for name in (OURS, self.peer))
+        ours, theirs = (
+            self.work / self.seconds[name] if self.work else self.seconds[name] for name in (OURS, self.peer)
+        )
         shape = self.shape + (" (drawn)" if self.drawn else "")
         return f"{self.name:19}{shape:34}{ours:9.4g}{theirs:9.4g} {self.unit:9}{self.peer:15}{self.ratio:5.2f}"
 

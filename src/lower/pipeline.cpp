@@ -179,7 +179,8 @@ class Roles {
         case Op::Release: return release(queues_.at(node[0]));
         case Op::Turn:
           // A lone group waits for nobody, but its threads meet all the same: one of them releases a stage for all.
-          if (groups_ == 1) return block_of({statement(Op::TeamSync, {index(1)}, std::int64_t{group_threads_}), sources[0]});
+          if (groups_ == 1)
+            return block_of({statement(Op::TeamSync, {index(1)}, std::int64_t{group_threads_}), sources[0]});
           return block_of({turn(Op::TeamSync, group()), sources[0], pass_turn()});
         case Op::Consume: {
           const Queue& queue = queues_.at(node[0]);

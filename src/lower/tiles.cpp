@@ -74,7 +74,8 @@ class TileLowering {
   /// A condition is the same for a whole block, so the only tiles that it reads are shared ones.
   [[nodiscard]] Node with_shared_addresses(const Node& condition) const {
     return transform(condition, [&](const Node& node, Nodes sources) {
-      return node.is(Op::Element) ? storage_.element(node[0], sources[1], sources[2]) : node.with_sources(std::move(sources));
+      return node.is(Op::Element) ? storage_.element(node[0], sources[1], sources[2])
+                                  : node.with_sources(std::move(sources));
     });
   }
 

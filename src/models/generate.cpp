@@ -2,8 +2,8 @@
 
 #include "base/fail.h"
 #include "models/runner.h"
-#include "pellucid/models/model.h"
 #include "pellucid/device/streams.h"
+#include "pellucid/models/model.h"
 #include "pellucid/tensor/creation.h"
 #include "pellucid/tensor/graph.h"
 

@@ -208,7 +208,8 @@ Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bo
 }
 
 Node attention_in_shares(const Nodes& operands) {
-  const auto& [q, k, v, keep, bias, scale] = std::array{operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]};
+  const auto& [q, k, v, keep, bias, scale] =
+      std::array{operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]};
   const Softmax softmax = softmax_of(q, k, keep, bias, scale);
   const Node outputs = attention_call(q, k, v, keep, bias, scale);
   // Spread first, so that all three reductions have one shape, and fit one kernel.

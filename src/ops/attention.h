@@ -43,8 +43,8 @@ Node known_attention(const Node& result, const Node& output, const AttentionStat
 /// What each source of an Output gets when it has the gradient `seed`. That of the scale is still to be summed.
 Nodes attention_gradients(const Node& call, const Node& seed);
 
-/// The same value as that of one Output, from attention over shares of its keys. `operands` are an Output's, with a first axis for
-/// the shares.
+/// The same value as that of one Output, from attention over shares of its keys. `operands` are an Output's, with a
+/// first axis for the shares.
 Node attention_in_shares(const Nodes& operands);
 
 // ---- What the definitions compute from the product of a query and a key. Kernels do the same with elements.

@@ -52,8 +52,8 @@ class CudaPrinter final : public CudaFragmentPrinter {
     Strings parameters;
     for (const Node& buffer : program().buffers) {
       // A compiler may move the load of what it takes for constant above the wait for the launch that writes it.
-      parameters.push_back(fmt::format("{}{}*{} p{}", is_written(buffer) ? "" : "const ",
-                                       type_name(buffer.type()), overlaps_ ? "" : " __restrict__", buffer.number()));
+      parameters.push_back(fmt::format("{}{}*{} p{}", is_written(buffer) ? "" : "const ", type_name(buffer.type()),
+                                       overlaps_ ? "" : " __restrict__", buffer.number()));
     }
     for (std::size_t i = 0; i < program().scalars.size(); ++i) {
       parameters.push_back(fmt::format("{} s{}", is_float(program().scalars[i].dtype()) ? "f64" : "i64", i));
@@ -62,7 +62,8 @@ class CudaPrinter final : public CudaFragmentPrinter {
       parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
     if (overlaps_) effect("griddepcontrol.launch_dependents;");
     std::string instructions = body();
-    if (overlaps_ && waits_at_ == position_) instructions += fmt::format("  asm volatile(\"{}\");\n", kWaitForEarlierLaunches);
+    if (overlaps_ && waits_at_ == position_)
+      instructions += fmt::format("  asm volatile(\"{}\");\n", kWaitForEarlierLaunches);
 
     const std::string cluster =
         program().cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", program().cluster) : "";
@@ -385,7 +386,8 @@ class CudaPrinter final : public CudaFragmentPrinter {
       const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
                                                     : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
       instructions += fmt::format(
-          " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8};",
+          " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, "
+          "{8};",
           accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes);
     }
     line(R"(asm volatile("{{ .reg .pred add;{} }}" : {} : {});)", instructions, joined(outputs), joined(inputs));
@@ -419,6 +421,8 @@ class CudaPrinter final : public CudaFragmentPrinter {
 
 }  // namespace
 
-std::string render_cuda(const Program& program, const Target& target) { return CudaPrinter(program, overlaps_launches(target)).source(); }
+std::string render_cuda(const Program& program, const Target& target) {
+  return CudaPrinter(program, overlaps_launches(target)).source();
+}
 
 }  // namespace pellucid::render

@@ -71,7 +71,8 @@ bool is_for_every_row(const Cluster& cluster, const Nodes& coordinates) {
 }
 
 bool is_inside(const Nodes& coordinates, const Nodes& shape) {
-  return std::ranges::equal(coordinates, shape, [](const Node& at, const Node& extent) { return at.min() >= 0 && at.max() < extent.min(); });
+  return std::ranges::equal(
+      coordinates, shape, [](const Node& at, const Node& extent) { return at.min() >= 0 && at.max() < extent.min(); });
 }
 
 /// Whether a kernel needs each element also in the other half of an axis, as a rotation does.
@@ -191,7 +192,8 @@ class Fuser {
     if (uses.size() > 1 && facts.light && std::ranges::none_of(uses, &Use::repeats)) return "";
     const bool paired = launches_cost_ && uses.size() == 2 && is_small(*uses[0]->cluster) &&
                         !(facts.anchor && upstream_.at(facts.anchor).tiled) && are_mirrored(*uses[0], *uses[1]);
-    if (uses.size() > 1 && !paired) return "it is used in several places, and storing it costs less than computing it again";
+    if (uses.size() > 1 && !paired)
+      return "it is used in several places, and storing it costs less than computing it again";
     const Use& use = *uses.front();
     if (facts.closes) return refuse_anchor(facts.anchor, use);
     // A value of a row, such as its scale, is computed once for the row if its reduction is.
@@ -325,7 +327,8 @@ class Fuser {
         coordinates[axis] = position - start;
         use.extra.push_back(gate);
         // In a small kernel, the sums that each row computes in vain cost less than launches for the parts.
-        const bool shared = launches_cost_ && parts.size() == 2 && is_small(*use.cluster) && use.cluster->anchor != Anchor::Tiled &&
+        const bool shared = launches_cost_ && parts.size() == 2 && is_small(*use.cluster) &&
+                            use.cluster->anchor != Anchor::Tiled &&
                             (gate.ranges() & bits_of(use.cluster->columns)) == 0;
         need(use, part, coordinates, {.irregular = !is_constant(gate, 1) && !shared, .gate = gate});
       }

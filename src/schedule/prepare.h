@@ -13,9 +13,9 @@ struct Prepared {
   ir::NodeSet inlined;           ///< Tensors that a family needs to find in its own expressions.
   ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one of the same value in the given graph.
   std::vector<Decision> decisions;
-  int max_buffers = 0;  ///< As in the Target.
+  int max_buffers = 0;           ///< As in the Target.
   bool rounds_products = false;  ///< An epilogue overlaps the next tile only if it starts by rounding the sum.
-  bool launches_cost = false;  ///< A launch takes longer than a little redundant work in each block.
+  bool launches_cost = false;    ///< A launch takes longer than a little redundant work in each block.
 };
 
 /// Rewrites a tensor graph into one that the target's families can take: calls become their definitions unless they

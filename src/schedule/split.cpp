@@ -95,9 +95,12 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
   constexpr std::int64_t kManyKeys = 1024;
   const int rank = call.rank();
   const Node& keys = call[2].shape()[rank - 2];
-  const std::int64_t blocks = std::max<std::int64_t>(typical(product({call.shape().begin(), call.shape().end() - 1})), 1);
-  const auto parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(2 * target.processors / blocks, 16))));
-  if (target.max_threads == 1 || !is_constant(call.shape()[rank - 2], 1) || keys.max() <= kManyKeys || parts < 4 || rank + 2 >= kMaxRank)
+  const std::int64_t blocks =
+      std::max<std::int64_t>(typical(product({call.shape().begin(), call.shape().end() - 1})), 1);
+  const auto parts = static_cast<std::int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(2 * target.processors / blocks, 16))));
+  if (target.max_threads == 1 || !is_constant(call.shape()[rank - 2], 1) || keys.max() <= kManyKeys || parts < 4 ||
+      rank + 2 >= kMaxRank)
     return call;
 
   const Node share = simplify(ceil_div(keys, parts));
@@ -123,7 +126,8 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
                              .because = "it has too few heads to occupy the processors",
                              .required = target.processors,
                              .available = blocks});
-  const Node result = ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2), divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
+  const Node result = ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2),
+                                                divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
   // Without epilogues, they merge into one launch.
   for (const Node& node : toposort(result, [](const Node& node) { return !node.is(Op::Call); })) {
     if (node.is(Op::Call)) notes.stored.insert(node);

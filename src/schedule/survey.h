@@ -34,7 +34,7 @@ struct Upstream {
   /// If it is a reduction to one number or follows from one, as the norm of a vector does: the operations for each
   /// element since that vector. Otherwise 0.
   int norm_cost = 0;
-  int depth = 0;  ///< The most tiled tensors along one path to it, itself included.
+  int depth = 0;       ///< The most tiled tensors along one path to it, itself included.
   bool frees = false;  ///< It is a product whose computed operands are many times its size.
 };
 

@@ -35,7 +35,8 @@ std::optional<Rounded> find_rounding(const Contraction& product) {
     if (size_of(value.dtype()) != 2 || !uses_sum(value)) continue;
     if (std::ranges::any_of(find_all(value, Op::Load), is_matrix)) break;
     const Node held = stand_in(1, value.dtype());
-    if (const Node rest = substitute(product.group, {{value, held}}); !uses_sum(rest)) return Rounded{value, held, rest};
+    if (const Node rest = substitute(product.group, {{value, held}}); !uses_sum(rest))
+      return Rounded{value, held, rest};
   }
   return std::nullopt;
 }
@@ -43,7 +44,8 @@ std::optional<Rounded> find_rounding(const Contraction& product) {
 Plans alternatives(const Plans& ranked) {
   Plans plans = ranked;
   for (const Plan& base : ranked) {
-    const Plans near = vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
+    const Plans near =
+        vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
     plans.insert(plans.end(), near.begin(), near.end());
   }
   return plans;
@@ -127,7 +129,9 @@ class Emitter {
   static Place corner(const Node& range, const Node& start, int size) {
     return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
   }
-  [[nodiscard]] Place row_of(const Position& at) const { return corner(product_.m, at.row, plan_.rows * plan_.cluster); }
+  [[nodiscard]] Place row_of(const Position& at) const {
+    return corner(product_.m, at.row, plan_.rows * plan_.cluster);
+  }
   [[nodiscard]] Place column_of(const Position& at) const { return corner(product_.n, at.column, plan_.columns); }
 
   Side make_side(const Node& value, const Node& range, int extent) {
@@ -153,7 +157,8 @@ class Emitter {
     const auto stage = [&](const Side& side, const Node& start, std::int64_t sharers) {
       return statement(Op::CopyIn, {side.tile, side.view.view, side.view.origin(at.batch, start, k_start)}, sharers);
     };
-    builder_.emit(Op::Produce, {ring_, statement(Op::Block, {stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)})});
+    builder_.emit(Op::Produce,
+                  {ring_, statement(Op::Block, {stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)})});
     builder_.emit(Op::Consume, {ring_});
     builder_.emit(Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
                   MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view.transposed, b_.view.transposed});
@@ -216,7 +221,8 @@ Tiled contract_resident(const Contraction& product, const MatrixRow& row, const 
   for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
   const Plan plan = planner.choose(plans.front(), [&] { return alternatives(plans); });
   Emitter emitter(shares, plan, row, target);
-  return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(), .plan = plan};
+  return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(),
+          .plan = plan};
 }
 
 }  // namespace pellucid::tile

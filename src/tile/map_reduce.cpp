@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
-#include "base/knob.h"
 #include "tile/axes.h"
 #include "tile/mirror.h"
 
@@ -18,7 +18,7 @@ struct Reduction {
   Op op = Op::Add;
   int pass = 0;  ///< It needs the results of all earlier passes over the row.
   Node value;
-  Node result;  ///< A stand-in.
+  Node result;          ///< A stand-in.
   bool shared = false;  ///< It is the same for every row.
 };
 
@@ -109,7 +109,9 @@ bool reads_stores(const Rows& rows, const Reduction& reduction) {
 void find_shared_reductions(Rows& rows) {
   for (Reduction& reduction : rows.reductions) {
     const Nodes inputs = find_all(reduction.value, Op::Symbol);
-    const auto differs = [&](const Reduction& other) { return !other.shared && std::ranges::count(inputs, other.result) != 0; };
+    const auto differs = [&](const Reduction& other) {
+      return !other.shared && std::ranges::count(inputs, other.result) != 0;
+    };
     reduction.shared = !depends_on(reduction.value, rows.row) && !reads_stores(rows, reduction) &&
                        std::ranges::none_of(rows.reductions, differs);
   }
@@ -295,7 +297,8 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
                                {&Plan::column_threads, around(usual.column_threads)}};
   if (!threaded) choices = {{&Plan::rows, around(usual.rows)}};
   if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
-  if (threaded && usual.form == Form::Transposing) choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {usual.band / 4 + 1}}});
+  if (threaded && usual.form == Form::Transposing)
+    choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {usual.band / 4 + 1}}});
   if (usual.form != Form::Transposing)
     choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
   return vary(usual, choices, [&](Plan& plan) {
@@ -304,8 +307,8 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
     plan.columns = threaded ? step.extent(1) : std::max(plan.columns, step.extent(1));
     const bool idles = (plan.rows > usual.rows && plan.rows / 2 >= rows.row[0].max()) ||
                        (plan.columns > usual.columns && plan.columns / 2 >= rows.column[0].max());
-    return !idles && (plan.stages == 1 || can_stage(plan, rows, target)) && plan.row_slots * plan.column_slots <= 8 && plan.threads() >= target.subgroup &&
-           plan.threads() <= target.max_threads;
+    return !idles && (plan.stages == 1 || can_stage(plan, rows, target)) && plan.row_slots * plan.column_slots <= 8 &&
+           plan.threads() >= target.subgroup && plan.threads() <= target.max_threads;
   });
 }
 
@@ -367,7 +370,8 @@ class Emitter {
 
   [[nodiscard]] Node at(const Node& expression, const Place& column, const Node& r, const Node& c,
                         NodeMap<Node> values = {}) const {
-    for (const auto& [result, tile] : results_) values.emplace(result, read(tile, layout_of(tile).extent(0) == 1 ? index(0) : r, 0));
+    for (const auto& [result, tile] : results_)
+      values.emplace(result, read(tile, layout_of(tile).extent(0) == 1 ? index(0) : r, 0));
     return place(expression, builder_.places(rows_.batch) + Places{row_.moved(r), column.moved(c)}, values);
   }
 
@@ -468,7 +472,7 @@ class Emitter {
   Layout layout_;
   Builder builder_;
   Place row_;
-  Node staged_;  ///< A block takes one step, so the code for the edges shares it.
+  Node staged_;                                 ///< A block takes one step, so the code for the edges shares it.
   std::vector<std::pair<Node, Node>> results_;  ///< Stand-ins, and the tiles that hold their values for these rows.
 };
 

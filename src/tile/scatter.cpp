@@ -45,9 +45,11 @@ void over_bits(Builder& builder, const Node& words, const std::function<void(con
 }
 
 /// Asks for the run of each operand that starts at `first`, as far as that is whole vectors inside it.
-void prefetch(Builder& builder, const Node& group, const Node& column, const Places& first, int length, const Target& target) {
+void prefetch(Builder& builder, const Node& group, const Node& column, const Places& first, int length,
+              const Target& target) {
   for (const Node& access : accesses_of(group)) {
-    if (!access.is(Op::Load) || !is_contiguous(access, column) || reads_memory(access[0]) || access.size() > 1) continue;
+    if (!access.is(Op::Load) || !is_contiguous(access, column) || reads_memory(access[0]) || access.size() > 1)
+      continue;
     const Node offset = simplify(place(access[0][1], first));
     const int unit = target.vector_bytes / size_of(access.dtype());
     if (known_divisor(offset) % unit == 0 && length % unit == 0 && known_divisor(column[0]) % length == 0)
@@ -98,7 +100,8 @@ Tiled scatter(const Node& kernel, const Target& target) {
         Node word = constant(DType::UInt32, 0);
         for (int bit = 0; bit < kWordBits; ++bit) {
           const Node i = first + c * kWordBits + bit;
-          word = word | where(lt(i, entry[0]) & is_own(i), constant(DType::UInt32, std::int64_t{1} << bit), constant(DType::UInt32, 0));
+          word = word | where(lt(i, entry[0]) & is_own(i), constant(DType::UInt32, std::int64_t{1} << bit),
+                              constant(DType::UInt32, 0));
         }
         return write(words, 0, c, word);
       });
@@ -106,7 +109,8 @@ Tiled scatter(const Node& kernel, const Target& target) {
       // The entries of a frequent row wait for each other, so none should also wait for memory.
       if (target.copy_engine) {
         over_bits(builder, words, [&](const Node& i) {
-          const Places start{{entry, first + i, Edge::Clamped}, {column, builder.block()[0] * plan.columns, Edge::Inside}};
+          const Places start{{entry, first + i, Edge::Clamped},
+                             {column, builder.block()[0] * plan.columns, Edge::Inside}};
           prefetch(builder, group, column, start, plan.columns, target);
         });
       }

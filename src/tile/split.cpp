@@ -57,8 +57,7 @@ double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   const double loading = plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n);
   // Narrow tiles read `a` from shared memory more often for each product.
   const double step =
-      plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) +
-      loaded / 16;
+      plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) + loaded / 16;
   const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
   return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 1400 : 0);
 }

@@ -66,8 +66,10 @@ static_assert(kInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE && kSwizzleNone =
               kSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B && kPromote128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B &&
               kFillZeros == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && alignof(TensorMap) >= alignof(CUtensorMap));
-static_assert(sizeof(EdgeData) == sizeof(CUgraphEdgeData) && offsetof(EdgeData, type) == offsetof(CUgraphEdgeData, type) &&
-              kPortProgrammatic == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC && kDependencyProgrammatic == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+static_assert(sizeof(EdgeData) == sizeof(CUgraphEdgeData) &&
+              offsetof(EdgeData, type) == offsetof(CUgraphEdgeData, type) &&
+              kPortProgrammatic == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC &&
+              kDependencyProgrammatic == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
 static_assert(sizeof(KernelNodeParams) == sizeof(CUDA_KERNEL_NODE_PARAMS) &&
               offsetof(KernelNodeParams, grid) == offsetof(CUDA_KERNEL_NODE_PARAMS, gridDimX) &&
               offsetof(KernelNodeParams, block) == offsetof(CUDA_KERNEL_NODE_PARAMS, blockDimX) &&

@@ -182,11 +182,13 @@ void define_kernels(cuda::Driver& d) {
            *to = handle_of(graph.size());
            return capture(*p, graph.emplace_back());
          });
-  define(d.cuGraphAddDependencies, [](Handle graph, const Handle* from, const Handle* to, const cuda::EdgeData* edge, std::size_t count) {
-    if (count != 1 || cuda::address_of(*from) + 1 != cuda::address_of(*to) || edge->from_port != edge->type) return kInvalidValue;
-    static_cast<Graph*>(graph)->at(cuda::address_of(*from)).follows = true;
-    return 0;
-  });
+  define(d.cuGraphAddDependencies,
+         [](Handle graph, const Handle* from, const Handle* to, const cuda::EdgeData* edge, std::size_t count) {
+           if (count != 1 || cuda::address_of(*from) + 1 != cuda::address_of(*to) || edge->from_port != edge->type)
+             return kInvalidValue;
+           static_cast<Graph*>(graph)->at(cuda::address_of(*from)).follows = true;
+           return 0;
+         });
   define(d.cuGraphInstantiateWithFlags, [](Handle* to, Handle handle, Address) {
     const Graph& graph = *static_cast<Graph*>(handle);
     if (std::ranges::count(graph, false, &Launch::follows) != 1) return kInvalidValue;

@@ -52,7 +52,7 @@ TEST(Text, EveryKindOfArgumentParsesBack) {
                                         RingInfo{1, 4},
                                         MmaInfo{"wgmma", 64, 128, 16, true, false, 5, 6},
                                         StorageInfo{2, 7, 1024},
- FragmentInfo{5, FragmentUse::B, 16, 8}};
+                                        FragmentInfo{5, FragmentUse::B, 16, 8}};
   ASSERT_EQ(arguments.size(), std::variant_size_v<Argument>);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     ASSERT_EQ(arguments[i].index(), i);

@@ -103,7 +103,9 @@ def test_a_long_sum_with_few_tiles_is_split(gpu, dtype, depth):
 
 @pytest.mark.parametrize(("depth", "residual"), [(72, False), (392, True)])
 def test_an_epilogue_runs_among_the_products_of_the_next_tile(gpu, depth, residual):
-    x, weight, bias, other = tensors = drawn((137, 20, depth), (137, 120, depth), (120,), (137, 20, 120), dtype=torch.bfloat16)
+    x, weight, bias, other = tensors = drawn(
+        (137, 20, depth), (137, 120, depth), (120,), (137, 20, 120), dtype=torch.bfloat16
+    )
 
     def layer(x, weight, bias, other):
         y = pel.nn.relu(x @ weight.mT + bias)
@@ -150,7 +152,8 @@ def test_adam_takes_one_launch_for_a_parameter(gpu):
     theirs = torch.tensor(layer.weight.numpy(), requires_grad=True)
     (theirs.grad,) = drawn((256, 300))
     optimizer = pel.optim.AdamW(layer, lr=0.1)
-    step, their_optimizer = pel.jit(lambda slope: optimizer.step({"weight": slope})), torch.optim.AdamW([theirs], lr=0.1)
+    step = pel.jit(lambda slope: optimizer.step({"weight": slope}))
+    their_optimizer = torch.optim.AdamW([theirs], lr=0.1)
     # The first step also fills the optimizer's state.
     for _ in range(2):
         _, launches, _ = launched(step, *on(gpu, [theirs.grad]))

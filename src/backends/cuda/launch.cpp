@@ -4,9 +4,9 @@
 
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/knob.h"
 #include "device/formulas.h"
 #include "ir/windows.h"
-#include "base/knob.h"
 #include "render/render.h"
 #include "symbolic/coordinates.h"
 
@@ -17,7 +17,8 @@ namespace {
 bool starts_early(const CompiledKernel& kernel) {
   constexpr std::int64_t kMuchLocalBytes = 64 << 10;
   constexpr std::int64_t kManyOperations = 16'000'000'000;
-  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && kernel.operations && ir::typical(kernel.operations) >= kManyOperations;
+  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && kernel.operations &&
+                     ir::typical(kernel.operations) >= kManyOperations;
   return !heavy && kernel.source.find(render::kWaitForEarlierLaunches) != std::string::npos;
 }
 
@@ -195,8 +196,8 @@ class Kernel final : public LoadedKernel {
     for (std::size_t axis = rank; axis-- > 0;) {
       axes.push_back(fmt::format("{} by {} bytes, box {}", extents[axis], strides[axis], box[axis]));
     }
-    driver.check(status, fmt::format("cuTensorMapEncode{} for buffer {} of {} (at {}; {})", view.sweeps ? "Im2col" : "Tiled", view.slot, name_, start,
-                                     joined(axes, "; ")));
+    driver.check(status, fmt::format("cuTensorMapEncode{} for buffer {} of {} (at {}; {})",
+                                     view.sweeps ? "Im2col" : "Tiled", view.slot, name_, start, joined(axes, "; ")));
   }
 
   Context* context_;
@@ -266,7 +267,9 @@ class Graph final : public NativeGraph {
       const KernelNodeParams parameters = kernels_.back()->parameters(*node.call, arguments_);
       Handle added = nullptr;
       driver.call(driver.cuGraphAddKernelNode, &added, graph_, nullptr, 0, &parameters);
-      const EdgeData edge = kernels_.back()->waits() && (nodes_.empty() || kernels_[nodes_.size() - 1]->waits()) ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic} : EdgeData{};
+      const EdgeData edge = kernels_.back()->waits() && (nodes_.empty() || kernels_[nodes_.size() - 1]->waits())
+                                ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic}
+                                : EdgeData{};
       if (!nodes_.empty()) driver.call(driver.cuGraphAddDependencies, graph_, &nodes_.back(), &added, &edge, 1);
       nodes_.push_back(added);
     }

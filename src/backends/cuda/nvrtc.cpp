@@ -33,7 +33,8 @@ std::vector<std::string> search_folders(int major) {
 
 /// The warnings that are suppressed are of unused variables.
 std::vector<std::string> options_for(std::string_view architecture) {
-  return {fmt::format("-arch={}", architecture), "-std=c++17", "--fmad=false", "--diag-suppress=177,550", "--ptxas-options=-v"};
+  return {fmt::format("-arch={}", architecture), "-std=c++17", "--fmad=false", "--diag-suppress=177,550",
+          "--ptxas-options=-v"};
 }
 
 /// The number that stands before `words`.
