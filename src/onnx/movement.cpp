@@ -10,9 +10,12 @@ namespace {
 Tensor reshaped(const Call& c) {
   Shape shape = c.sizes_in(1);
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    if (shape[axis].min() > 0) continue;
-    // 0 and -1 have meanings of their own, so a size that may be one of them must be a constant.
-    if (shape[axis].value() == 0 && !c.flag("allowzero")) shape[axis] = c[0].shape(axis);
+    // 0 and -1 have meanings of their own, so a size that is one of them must be a constant.
+    if (!shape[axis].is_constant()) {
+      ops::require(ir::lt(0, shape[axis].node()), [&] { return to_string(shape[axis]) + " must be positive"; });
+    } else if (shape[axis] == 0 && !c.flag("allowzero")) {
+      shape[axis] = c[0].shape(axis);
+    }
   }
   return reshape(c[0], shape);
 }

@@ -120,7 +120,7 @@ int Call::axis(std::optional<std::int64_t> otherwise) const {
 const Operator* find_operator(std::string_view name) {
   for (const Operators family :
        {elementwise_operators(), movement_operators(), reduction_operators(), neural_operators(), window_operators(),
-        sampling_operators(), signal_operators(), random_operators(), sequential_operators()}) {
+        sampling_operators(), signal_operators(), random_operators(), sequential_operators(), recurrent_operators()}) {
     if (const auto found = std::ranges::find(family, name, &Operator::name); found != family.end()) return &*found;
   }
   return nullptr;

@@ -52,11 +52,15 @@ struct Call {
 struct Operator {
   using One = Tensor (*)(const Call&);
   using Several = Tensors (*)(const Call&);
+  /// Control flow passes on what is known of its bodies' results.
+  using Flow = Values (*)(const Call&);
 
   constexpr Operator(std::string_view type, std::string_view known, One definition)
       : name(type), attributes(known), one(definition) {}
   constexpr Operator(std::string_view type, std::string_view known, Several definition)
       : name(type), attributes(known), several(definition) {}
+  constexpr Operator(std::string_view type, std::string_view known, Flow definition)
+      : name(type), attributes(known), flow(definition) {}
 
   std::string_view name;
   /// Those that the definition honours, such as "axis mode=edge|wrap to=type". Any other attribute, and any other value
@@ -64,6 +68,7 @@ struct Operator {
   std::string_view attributes;
   One one = nullptr;
   Several several = nullptr;
+  Flow flow = nullptr;
 };
 
 using Operators = std::span<const Operator>;
@@ -77,6 +82,11 @@ Operators sampling_operators();
 Operators signal_operators();
 Operators random_operators();
 Operators sequential_operators();
+Operators recurrent_operators();
+
+/// A recurrent layer as a Loop between two nodes, so that its steps replay whatever their number. The values that
+/// this adds have names that end in `suffix`.
+std::vector<Node> as_loop(Node layer, const std::string& suffix);
 
 /// Null if there is none.
 const Operator* find_operator(std::string_view name);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -214,6 +215,11 @@ class Reader {
       } else {
         define(node);
         if (node.type == "NonZero" || node.type == "Compress") isolate_search(node, graph);
+        if (std::ranges::count(recurrent_operators(), node.type, &Operator::name) != 0) {
+          std::ranges::move(as_loop(std::move(node), fmt::format(" for node {}", nodes_)),
+                            std::back_inserter(graph.nodes));
+          continue;
+        }
       }
       graph.nodes.push_back(std::move(node));
     }

@@ -11,13 +11,29 @@ namespace {
 /// How one axis is resized.
 struct Stretch {
   int axis = 0;
-  std::int64_t from = 0;
-  std::int64_t to = 0;
-  double scale = 1;
-  std::int64_t entry = 0;  ///< Its place in the node's lists.
+  Size from;
+  Size to;
+  std::optional<double> factor;  ///< If that is not `to / from`.
+  std::int64_t entry = 0;        ///< Its place in the node's lists.
+
+  [[nodiscard]] double scale() const {
+    return factor ? *factor : static_cast<double>(to.value()) / static_cast<double>(from.value());
+  }
 };
 
 bool crops(const Call& c) { return c.text("coordinate_transformation_mode") == "tf_crop_and_resize"; }
+
+/// It stays symbolic where the product in float32 is exact: for a whole scale, or the inverse of a power of two.
+Size scaled(const Size& extent, double scale) {
+  constexpr double kMost = 1 << 16;
+  if (!extent.is_constant() && scale >= 1 / kMost && scale <= kMost) {
+    if (scale == std::floor(scale)) return extent * static_cast<std::int64_t>(scale);
+    if (scale == std::exp2(std::ilogb(scale))) return extent / static_cast<std::int64_t>(1 / scale);
+  }
+  const double to = std::floor(static_cast<float>(static_cast<double>(extent.value()) * scale));
+  if (!(to >= 0 && to <= INT32_MAX)) fail<ValueError>("cannot resize an axis of {} to {}", extent.value(), to);
+  return static_cast<std::int64_t>(to);
+}
 
 std::vector<Stretch> stretches_of(const Call& c) {
   const int rank = c[0].ndim();
@@ -29,25 +45,27 @@ std::vector<Stretch> stretches_of(const Call& c) {
                                                    : c.reals_in(c.node.opset < 11 ? 1 : 2);
   if (sizes.size() + scales.size() != axes.size()) fail<ValueError>("needs a scale or a size for each axis");
   if (crops(c) && !by_sizes) fail<ValueError>("tf_crop_and_resize by scales is not supported");
-  if (crops(c) && c[1].shape() != Shape{2 * axes.size()}) fail<ValueError>("roi needs a start and an end for each axis");
+  if (crops(c) && c[1].shape() != Shape{2 * axes.size()})
+    fail<ValueError>("roi needs a start and an end for each axis");
   const std::string policy = by_sizes ? c.text("keep_aspect_ratio_policy", "stretch") : "stretch";
   std::vector<Stretch> stretches;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const std::optional<Reals> roi = crops(c) ? c.value(1).reals : std::nullopt;
     const bool whole = !crops(c) || (roi && (*roi)[i] == 0 && (*roi)[axes.size() + i] == 1);
     if (whole && policy == "stretch" && (by_sizes ? sizes[i] == c[0].shape(axes[i]) : scales[i] == 1)) continue;
-    const std::int64_t from = c[0].shape(axes[i]).value();
-    const auto extent = static_cast<double>(from);
-    const double to =
-        by_sizes ? static_cast<double>(sizes[i].value()) : std::floor(static_cast<float>(extent * scales[i]));
-    if (from == 0 || !(to >= 0 && to <= INT32_MAX)) fail<ValueError>("cannot resize an axis of {} to {}", from, to);
-    stretches.push_back({axes[i], from, static_cast<std::int64_t>(to), by_sizes ? to / extent : scales[i], static_cast<std::int64_t>(i)});
+    const Size from = c[0].shape(axes[i]);
+    // A fixed axis, such as the channels, stays fixed for the nodes that follow.
+    const Size to = !by_sizes ? scaled(from, scales[i]) : from.is_constant() ? Size(sizes[i].value()) : sizes[i];
+    if (from == 0 || to.max() < 0 || to.min() > INT32_MAX)
+      fail<ValueError>("cannot resize an axis of {} to {}", to_string(from), to_string(to));
+    stretches.push_back(
+        {axes[i], from, to, by_sizes ? std::nullopt : std::optional(scales[i]), static_cast<std::int64_t>(i)});
   }
   if (policy == "stretch" || stretches.empty()) return stretches;
   const auto [least, greatest] = std::ranges::minmax(stretches, {}, &Stretch::scale);
   for (Stretch& stretch : stretches) {
-    stretch.scale = policy == "not_larger" ? least.scale : greatest.scale;
-    stretch.to = std::llround(stretch.scale * static_cast<double>(stretch.from));
+    stretch.factor = policy == "not_larger" ? least.scale() : greatest.scale();
+    stretch.to = std::llround(stretch.scale() * static_cast<double>(stretch.from.value()));
   }
   return stretches;
 }
@@ -56,23 +74,24 @@ std::vector<Stretch> stretches_of(const Call& c) {
 Tensor source_positions(const Call& c, const Stretch& s) {
   const std::string mode = c.text("coordinate_transformation_mode", c.node.opset < 11 ? "asymmetric" : "half_pixel");
   const Tensor y = arange(s.to, {DType::Float64});
-  const auto from = static_cast<double>(s.from);
-  if (mode == "asymmetric") return y / s.scale;
-  if (mode == "tf_half_pixel_for_nn") return (y + 0.5) / s.scale;
+  const auto real = [](const Size& size) { return full({}, size, {DType::Float64}); };
+  const Tensor scale = s.factor ? Tensor(*s.factor) : real(s.to) / real(s.from);
+  const Size gaps = (s.to - 1).at_least(1);
+  if (mode == "asymmetric") return y / scale;
+  if (mode == "tf_half_pixel_for_nn") return (y + 0.5) / scale;
+  if (mode == "align_corners") return y * (s.from - 1) / gaps;
   if (crops(c)) {
     const Tensor ends = reshape(astype(c[1], DType::Float64), {2, -1})[{Slice{}, s.entry}];
-    return (ends[0] + (ends[1] - ends[0]) * (s.to == 1 ? y + 0.5 : y / (s.to - 1))) * (from - 1);
+    return (ends[0] + (ends[1] - ends[0]) * where(real(s.to) == 1, 0.5, y / gaps)) * (s.from - 1);
   }
-  if (s.to == 1 && (mode == "align_corners" || mode == "pytorch_half_pixel")) return y;
-  if (mode == "align_corners") return y * (from - 1) / (s.to - 1);
-  const double shift =
-      mode == "half_pixel_symmetric" ? from / 2 * (1 - static_cast<double>(s.to) / (s.scale * from)) : 0;
-  return (y + 0.5) / s.scale - 0.5 + shift;
+  const Tensor at = (y + 0.5) / scale - 0.5;
+  if (mode == "pytorch_half_pixel") return where(real(s.to) == 1, 0, at);
+  return mode == "half_pixel_symmetric" ? at + (real(s.from) - real(s.to) / scale) / 2 : at;
 }
 
 Tensor nearest(const Call& c, const Tensor& x, const Stretch& s) {
   const std::string mode = c.text("nearest_mode", c.node.opset >= 11 ? "round_prefer_floor"
-                                                  : s.scale < 1      ? "ceil"
+                                                  : s.scale() < 1    ? "ceil"
                                                                      : "floor");
   // Rounding to float32 first keeps a position that is whole, or halfway, from falling just short.
   const Tensor at = astype(source_positions(c, s), DType::Float32);
@@ -90,7 +109,7 @@ Tensor cubic_weight(const Tensor& d, double a) {
 
 Tensor interpolated(const Call& c, const Tensor& x, const Stretch& s) {
   const bool is_cubic = c.text("mode") == "cubic";
-  const double narrowing = c.flag("antialias") ? std::min(s.scale, 1.0) : 1;
+  const double narrowing = c.flag("antialias") ? std::min(s.scale(), 1.0) : 1;
   const auto reach = static_cast<std::int64_t>(std::ceil((is_cubic ? 2 : 1) / std::max(narrowing, 0x1p-31)));
   const Tensor at = expand_dims(source_positions(c, s), 1);
   const Tensor taps = astype(floor(at), DType::Int64) + arange(1 - reach, reach + 1);
@@ -203,8 +222,8 @@ Tensor deformable_convolution(const Call& c) {
     const auto coordinate = [&](const Tensor& x, const Size& count) {
       return floor_divide(arange(count), size_between(x, 3 + i, axes + 2)) % x.shape(2 + i);
     };
-    const Tensor start = coordinate(c[2], pixels) * c.integers("strides", axes, 1)[i] -
-                         c.integers("pads", 2 * spatial_axes(c), 0)[i];
+    const Tensor start =
+        coordinate(c[2], pixels) * c.integers("strides", axes, 1)[i] - c.integers("pads", 2 * spatial_axes(c), 0)[i];
     const Tensor step = expand_dims(coordinate(c[1], terms), 1) * c.integers("dilations", axes, 1)[i];
     taps.push_back(linear_taps(offsets[{ellipsis, i, Slice{}}] + (start + step)));
   }
@@ -299,7 +318,8 @@ Tensor roi_align(const Call& c) {
 constexpr Operator kOperators[] = {
     {"AffineGrid", "align_corners", affine_grid},
     {"DeformConv", "dilations group kernel_shape offset_group pads strides", deformable_convolution},
-    {"GridSample", "align_corners mode=bicubic|bilinear|cubic|linear|nearest padding_mode=border|reflection|zeros", grid_sample},
+    {"GridSample", "align_corners mode=bicubic|bilinear|cubic|linear|nearest padding_mode=border|reflection|zeros",
+     grid_sample},
     {"Resize",
      "antialias axes coordinate_transformation_mode=align_corners|asymmetric|half_pixel|half_pixel_symmetric|"
      "pytorch_half_pixel|tf_crop_and_resize|tf_half_pixel_for_nn cubic_coeff_a exclude_outside extrapolation_value "

@@ -115,6 +115,7 @@ Values Scope::results_of(const Node& node) {
     return Scope(*node.function, nullptr, device_, replayer_).run(results);
   }
   if (node.type == "Identity") return {call.value(0)};
+  if (node.definition->flow != nullptr) return node.definition->flow(call);
   if (node.definition->several != nullptr) {
     for (const Tensor& result : node.definition->several(call)) results.push_back({result});
     return results;

@@ -84,7 +84,7 @@ bool is_identifier(std::string_view name) {
 
 /// The arguments of one call. The elements that are not symbolic are cleared of their names in the inputs.
 struct Segment::Signature {
-  Signature(Values& inputs, bool each_shape) {
+  Signature(Values given, bool each_shape) : inputs(std::move(given)) {
     for (Value& input : inputs) {
       key += input.sizes ? '[' : input.tensor.defined() ? 't' : '-';
       if (each_shape) input.axes.clear();
@@ -107,7 +107,8 @@ struct Segment::Signature {
   }
 
   void add_elements(Value& input) {
-    key += fmt::format("{}{}", name_of(input.tensor.dtype()), to_string(input.tensor.shape()));
+    const auto& [dtype, shape] = known_types.emplace_back(input.tensor.dtype(), input.tensor.shape());
+    key += fmt::format("{}{}", name_of(dtype), to_string(shape));
     input.elements.resize(input.sizes->size());
     for (std::size_t i = 0; i < input.elements.size(); ++i) {
       const std::int64_t value = (*input.sizes)[i].value();
@@ -136,6 +137,9 @@ struct Segment::Signature {
     return dim;
   }
 
+  Values inputs;
+  /// Of the inputs with known elements. A capture that asked their tensors would depend on them, and end with them.
+  std::vector<std::pair<DType, Shape>> known_types;
   std::vector<JitCache::Argument> arguments;
   JitOptions options;
   std::string pattern;  ///< The options as text.
@@ -201,13 +205,14 @@ JitCache& Segment::cache_for(const Signature& signature) {
   return caches_.try_emplace(signature.pattern, std::move(options)).first->second;
 }
 
-JitCache::Values Segment::build(Scope& outer, const Values& inputs, const JitCache::Values& stand_ins,
+JitCache::Values Segment::build(Scope& outer, const Signature& signature, const JitCache::Values& stand_ins,
                                 const Node*& culprit) const {
   Scope scope(outer.graph(), &outer, outer.device(), nullptr);
   auto tensor = stand_ins.tensors.begin();
   auto integer = stand_ins.integers.begin();
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Value& input = inputs[i];
+  auto type = signature.known_types.begin();
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    const Value& input = signature.inputs[i];
     if (!input.sizes) {
       scope.define(inputs_[i], input.tensor.defined() ? Value{*tensor++} : Value());
       continue;
@@ -216,7 +221,8 @@ JitCache::Values Segment::build(Scope& outer, const Values& inputs, const JitCac
     for (std::size_t j = 0; j < sizes.size(); ++j) {
       if (!input.elements[j].name.empty()) sizes[j] = *integer++;
     }
-    scope.define(inputs_[i], {astype(reshape(vector_of(sizes), input.tensor.shape()), input.tensor.dtype()), sizes});
+    const auto& [dtype, shape] = *type++;
+    scope.define(inputs_[i], {astype(reshape(vector_of(sizes), shape), dtype), sizes});
   }
   for (const Node& node : nodes_) {
     culprit = &node;
@@ -243,10 +249,10 @@ JitCache::Values Segment::build(Scope& outer, const Values& inputs, const JitCac
 void Segment::run(Scope& scope, const Options& options, const Node*& culprit) {
   Values inputs = inputs_in(scope, options.informed);
   name_what_changed(inputs);
-  const Signature signature(inputs, options.each_shape);
+  const Signature signature(std::move(inputs), options.each_shape);
   const std::optional<JitCache::Values> values = cache_for(signature).call(
       signature.arguments, signature.key,
-      [&](const JitCache::Values& stand_ins) { return build(scope, inputs, stand_ins, culprit); });
+      [&](const JitCache::Values& stand_ins) { return build(scope, signature, stand_ins, culprit); });
   if (!values) fail<InternalError>("a segment of {} was replayed inside a capture", name_);
 
   auto tensor = values->tensors.begin();

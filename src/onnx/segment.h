@@ -31,7 +31,7 @@ class Segment {
   [[nodiscard]] Values inputs_in(Scope& scope, bool informed) const;
   void name_what_changed(Values& inputs);
   JitCache& cache_for(const Signature& signature);
-  JitCache::Values build(Scope& outer, const Values& inputs, const JitCache::Values& stand_ins,
+  JitCache::Values build(Scope& outer, const Signature& signature, const JitCache::Values& stand_ins,
                          const Node*& culprit) const;
 
   std::span<const Node> nodes_;

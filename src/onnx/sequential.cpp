@@ -3,9 +3,12 @@
 #include <cmath>
 
 #include "onnx/operator.h"
+#include "ops/calls.h"
+#include "pellucid/tensor/graph.h"
 #include "pellucid/tensor/jit.h"
+#include "tensor/evaluate.h"
 
-/// Operators that branch or repeat: control flow, recurrent layers, elimination and greedy selection.
+/// Operators that branch or repeat: control flow, linear attention, elimination and greedy selection.
 namespace pellucid::onnx {
 namespace {
 
@@ -20,7 +23,9 @@ void end_step(std::int64_t step, std::span<const Tensor* const> results) {
 
 void end_step(std::int64_t step, const Values& results) {
   std::vector<const Tensor*> tensors;
-  for (const Value& result : results) tensors.push_back(&result.tensor);
+  for (const Value& result : results) {
+    if (!result.sizes) tensors.push_back(&result.tensor);
+  }
   end_step(step, tensors);
 }
 
@@ -30,37 +35,70 @@ bool is_true(const Value& condition) {
   return elements.front().value() != 0;
 }
 
-Tensors tensors_of(const Values& values) {
-  Tensors tensors;
-  for (const Value& value : values) tensors.push_back(value.tensor);
-  return tensors;
+/// Outside a capture, rows are moved by copies, since a kernel for that would be compiled for each number of them.
+bool copies_rows() { return !is_capturing() && !ops::is_differentiating(); }
+
+BufferPtr row_in(const BufferPtr& rows, std::int64_t row, std::int64_t size) {
+  return create_view(rows, row * size * size_of(rows->dtype()), size, rows->dtype());
 }
 
-/// The results of all steps along a new axis. Without a step, only the body's declaration tells their type.
-Tensor stacked(const Tensors& steps, const ValueInfo& declared, std::int64_t axis) {
-  if (!steps.empty()) return stack(steps, {axis_in(axis, steps.front().ndim() + 1)});
+Value row_of(const Tensor& x, std::vector<Dim> axes, std::int64_t row) {
+  if (!copies_rows()) return {x[row]};
+  Shape shape = x.shape();
+  shape.erase(shape.begin());
+  const std::int64_t size = size_between(x, 1, x.ndim()).value();
+  const BufferPtr copy = device(x.device()).create_buffer(size, x.dtype());
+  copy->copy_from(*row_in(materialize("Scan", x), row, size));
+  return {.tensor = from_buffer(copy, shape), .axes = std::move(axes)};
+}
+
+Tensor joined_rows(const Values& rows) {
+  Tensors tensors;
+  for (const Value& row : rows) tensors.push_back(row.tensor);
+  const Tensor& first = tensors.front();
+  const auto differs = [&](const Tensor& x) { return x.shape() != first.shape() || x.dtype() != first.dtype(); };
+  if (!copies_rows() || std::ranges::any_of(tensors, differs)) return stack(tensors);
+  const std::int64_t size = first.size().value();
+  const BufferPtr all = device(first.device()).create_buffer(size * std::ssize(rows), first.dtype());
+  for (std::int64_t i = 0; i < std::ssize(rows); ++i) row_in(all, i, size)->copy_from(*materialize("Loop", tensors[i]));
+  Shape shape = first.shape();
+  shape.insert(shape.begin(), rows.size());
+  return from_buffer(all, shape);
+}
+
+/// The results of all steps along a new axis, which stands for `count`. Without a step, only the body's declaration
+/// tells their type.
+Value stacked(const Values& steps, const Dim& count, const ValueInfo& declared, std::int64_t given_axis) {
+  if (!steps.empty()) {
+    const int rank = steps.front().tensor.ndim();
+    const int axis = axis_in(given_axis, rank + 1);
+    std::vector<Dim> axes = steps.back().axes;
+    axes.resize(rank);
+    axes.insert(axes.begin() + axis, count);
+    return {.tensor = moveaxis(joined_rows(steps), 0, axis), .axes = axes};
+  }
   if (!declared.dtype) fail<ValueError>("a loop of no steps is not supported without a type for {}", declared.name);
   Shape shape;
   for (const ValueInfo::Extent& extent : declared.shape.value_or(std::vector<ValueInfo::Extent>())) {
     shape.emplace_back(std::holds_alternative<std::int64_t>(extent) ? std::get<std::int64_t>(extent) : 0);
   }
-  shape.insert(shape.begin() + axis_in(axis, static_cast<int>(shape.size()) + 1), 0);
-  return zeros(shape, {declared.dtype});
+  shape.insert(shape.begin() + axis_in(given_axis, static_cast<int>(shape.size()) + 1), 0);
+  return {zeros(shape, {declared.dtype})};
 }
 
 /// Moves what a step gives beyond its `carried` values to the lists of scan outputs.
-Values keep_carried(const Values& results, std::size_t carried, std::vector<Tensors>& scanned) {
-  for (std::size_t i = 0; i < scanned.size(); ++i) scanned[i].push_back(results[carried + i].tensor);
+Values keep_carried(const Values& results, std::size_t carried, std::vector<Values>& scanned) {
+  for (std::size_t i = 0; i < scanned.size(); ++i) scanned[i].push_back(results[carried + i]);
   return {results.begin(), results.end() - std::ssize(scanned)};
 }
 
-Tensors loop(const Call& c) {
+Values loop(const Call& c) {
   const Graph& body = c.graph("body");
   Values state{c.has(1) ? c.value(1) : Value{full({}, true), Shape{1}}};
   for (std::size_t i = 2; i < c.inputs.size(); ++i) state.push_back(c.value(i));
   const std::size_t carried = state.size();
   if (body.outputs.size() < carried) fail<ValueError>("its body has too few outputs");
-  std::vector<Tensors> scanned(body.outputs.size() - carried);
+  std::vector<Values> scanned(body.outputs.size() - carried);
   const std::int64_t limit = c.has(0) ? c.size_in(0).value() : INT64_MAX;
   for (std::int64_t step = 0; step < limit && is_true(state.front()); ++step) {
     Values inputs{Value{full({}, step), Shape{step}}};
@@ -69,12 +107,14 @@ Tensors loop(const Call& c) {
     end_step(step, results);
     state = keep_carried(results, carried, scanned);
   }
-  Tensors outputs = tensors_of({state.begin() + 1, state.end()});
-  for (std::size_t i = 0; i < scanned.size(); ++i) outputs.push_back(stacked(scanned[i], body.outputs[carried + i], 0));
+  const Dim count = c.has(0) && !c.value(0).elements.empty() ? c.value(0).elements.front() : Dim();
+  Values outputs(state.begin() + 1, state.end());
+  for (std::size_t i = 0; i < scanned.size(); ++i)
+    outputs.push_back(stacked(scanned[i], count, body.outputs[carried + i], 0));
   return outputs;
 }
 
-Tensors scan(const Call& c) {
+Values scan(const Call& c) {
   if (c.node.opset < 9) fail<ValueError>("its form of opset 8 is not supported");
   const Graph& body = c.graph("body");
   const auto count = static_cast<std::size_t>(c.integer("num_scan_inputs"));
@@ -85,132 +125,35 @@ Tensors scan(const Call& c) {
   Values state;
   for (std::size_t i = 0; i < carried; ++i) state.push_back(c.value(i));
   Tensors sequences;
+  std::vector<std::vector<Dim>> row_axes;
+  Dim steps;
   for (std::size_t i = 0; i < count; ++i) {
-    const Tensor x =
-        moveaxis(c[carried + i], axis_in(c.integers("scan_input_axes", count, 0)[i], c[carried + i].ndim()), 0);
-    sequences.push_back(c.integers("scan_input_directions", count, 0)[i] != 0 ? flip(x, 0) : x);
-    if (x.shape(0) != sequences.front().shape(0)) fail<ValueError>("its sequences differ in length");
+    const Value& x = c.value(carried + i);
+    const int axis = axis_in(c.integers("scan_input_axes", count, 0)[i], x.tensor.ndim());
+    sequences.push_back(moveaxis(x.tensor, axis, 0));
+    if (sequences.back().shape(0) != sequences.front().shape(0)) fail<ValueError>("its sequences differ in length");
+    std::vector<Dim>& axes = row_axes.emplace_back(x.axes);
+    axes.resize(x.tensor.ndim());
+    if (steps.name.empty()) steps = axes[axis];
+    axes.erase(axes.begin() + axis);
   }
-  std::vector<Tensors> scanned(body.outputs.size() - carried);
-  for (std::int64_t step = 0; step < sequences.front().shape(0).value(); ++step) {
-    for (const Tensor& sequence : sequences) state.push_back({sequence[step]});
+  std::vector<Values> scanned(body.outputs.size() - carried);
+  const std::int64_t length = sequences.front().shape(0).value();
+  for (std::int64_t step = 0; step < length; ++step) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const bool backwards = c.integers("scan_input_directions", count, 0)[i] != 0;
+      state.push_back(row_of(sequences[i], row_axes[i], backwards ? length - 1 - step : step));
+    }
     const Values results = c.run(body, state);
     end_step(step, results);
     state = keep_carried(results, carried, scanned);
   }
-  Tensors outputs = tensors_of(state);
   for (std::size_t i = 0; i < scanned.size(); ++i) {
     const bool backwards = c.integers("scan_output_directions", scanned.size(), 0)[i] != 0;
-    outputs.push_back(stacked(backwards ? Tensors(scanned[i].rbegin(), scanned[i].rend()) : scanned[i],
-                              body.outputs[carried + i], c.integers("scan_output_axes", scanned.size(), 0)[i]));
+    state.push_back(stacked(backwards ? Values(scanned[i].rbegin(), scanned[i].rend()) : scanned[i], steps,
+                            body.outputs[carried + i], c.integers("scan_output_axes", scanned.size(), 0)[i]));
   }
-  return outputs;
-}
-
-/// Applies one of a recurrent layer's activations. Each takes the next alpha and beta of the lists, if it has them.
-Tensor activation(const Call& c, const Tensor& x, std::size_t position, const char* otherwise) {
-  const auto names = c.has_attribute("activations") ? c.attribute("activations").texts
-                                                    : std::vector<std::string>(position + 1, otherwise);
-  if (position >= names.size()) fail<ValueError>("it has too few activations");
-  Node node{.type = names[position], .opset = c.node.opset};
-  const auto pass_on = [&](const std::string& parameter, std::initializer_list<std::string_view> takers) {
-    const auto takes = [&](const std::string& name) { return std::ranges::count(takers, name) != 0; };
-    const std::string list = "activation_" + parameter;
-    const auto taken = std::ranges::count_if(std::span(names).first(position), takes);
-    if (takes(node.type) && c.has_attribute(list) && taken < std::ssize(c.attribute(list).reals))
-      node.attributes[parameter].reals = {c.attribute(list).reals[taken]};
-  };
-  pass_on("alpha", {"Affine", "Elu", "HardSigmoid", "LeakyRelu", "ScaledTanh", "ThresholdedRelu"});
-  pass_on("beta", {"Affine", "HardSigmoid", "ScaledTanh"});
-  const Value input{x};
-  const Call call{node, c.device, {&input}};
-  if (node.type == "Affine") return x * call.real("alpha", 1) + call.real("beta", 0);
-  if (node.type == "ScaledTanh") return call.real("alpha", 1) * tanh(x * call.real("beta", 1));
-  return find_operator(node.type)->one(call);
-}
-
-/// One direction of a recurrent layer.
-struct Direction {
-  const Call& call;
-  std::size_t index = 0;
-  Tensor recurrence;  ///< [gates * hidden, hidden]
-  Tensor bias;        ///< Of the recurrence.
-
-  /// Applies activation `i` of the `count` that each direction has.
-  [[nodiscard]] Tensor activate(const Tensor& x, std::size_t i, std::size_t count, const char* otherwise) const {
-    return activation(call, x, index * count + i, otherwise);
-  }
-
-  /// The same for a gate, whose input `clip` bounds.
-  [[nodiscard]] Tensor gate(const Tensor& x, std::size_t i, std::size_t count, const char* otherwise) const {
-    const double bound = call.real("clip", HUGE_VAL);
-    return activate(call.has_attribute("clip") ? clip(x, -bound, bound) : x, i, count, otherwise);
-  }
-
-  [[nodiscard]] Tensors recur(const Tensor& hidden, int gates) const {
-    return split(nn::linear(hidden, recurrence, bias), gates, {1});
-  }
-};
-
-/// Each takes the input's part of each gate and the state, and gives the next state.
-Tensors rnn_step(const Direction& d, const Tensors& x, const Tensors& state) {
-  return {d.gate(x[0] + d.recur(state[0], 1)[0], 0, 1, "Tanh")};
-}
-
-Tensors gru_step(const Direction& d, const Tensors& x, const Tensors& state) {
-  const Tensors h = d.recur(state[0], 3);
-  const Tensor update = d.gate(x[0] + h[0], 0, 2, "Sigmoid");
-  const Tensor reset = d.gate(x[1] + h[1], 0, 2, "Sigmoid");
-  const Tensor kept = d.call.flag("linear_before_reset") ? reset * h[2] : d.recur(reset * state[0], 3)[2];
-  return {(1 - update) * d.gate(x[2] + kept, 1, 2, "Tanh") + update * state[0]};
-}
-
-Tensors lstm_step(const Direction& d, const Tensors& x, const Tensors& state) {
-  const Tensors h = d.recur(state[0], 4);
-  const auto gate = [&](int i, const Tensor& cell) {
-    return d.gate(d.call.has(7) ? x[i] + h[i] + split(d.call[7][d.index], 3)[i] * cell : x[i] + h[i], 0, 3,
-                      "Sigmoid");
-  };
-  const Tensor input = gate(0, state[1]);
-  const Tensor forget = d.call.flag("input_forget") ? 1 - input : gate(2, state[1]);
-  const Tensor cell = forget * state[1] + input * d.gate(x[3] + h[3], 1, 3, "Tanh");
-  return {gate(1, cell) * d.activate(cell, 2, 3, "Tanh"), cell};
-}
-
-template <auto kStep, int kGates, std::size_t kStates>
-Tensors recurrent(const Call& c) {
-  const bool batch_first = c.flag("layout");
-  const auto turned = [&](const Tensor& x) { return batch_first ? swapaxes(x, 0, 1) : x; };
-  const Tensor x = turned(c[0]);
-  const std::int64_t length = x.shape(0).value();
-  const std::string direction = c.text("direction");
-  std::vector<Tensors> results(1 + kStates);
-  for (std::size_t index = 0; index < (direction == "bidirectional" ? 2 : 1); ++index) {
-    const Tensors biases = c.has(3) ? split(c[3][index], 2) : Tensors(2);
-    const Direction layer{c, index, c[2][index], biases[1]};
-    const Tensor projected = nn::linear(x, c[1][index], biases[0]);
-    if (!is_capturing()) eval(projected);
-    Tensors state;
-    for (std::size_t i = 0; i < kStates; ++i) {
-      state.push_back(c.has(5 + i) ? turned(c[5 + i])[index] : zeros({x.shape(1), c[2].shape(2)}, {x.dtype()}));
-    }
-    Tensors outputs(length);
-    for (std::int64_t step = 0; step < length; ++step) {
-      const std::int64_t time = direction == "reverse" || index == 1 ? length - 1 - step : step;
-      const Tensors next = kStep(layer, split(projected[time], kGates, {1}), state);
-      const auto within = [&](const Tensor& inside, const Tensor& past_end) {
-        return c.has(4) ? where(expand_dims(c[4], 1) > time, inside, past_end) : inside;
-      };
-      for (std::size_t i = 0; i < kStates; ++i) state[i] = within(next[i], state[i]);
-      outputs[time] = within(next[0], 0);
-      end_step(step, std::vector<const Tensor*>{&outputs[time], &state.front(), &state.back()});
-    }
-    results[0].push_back(stack(outputs));
-    for (std::size_t i = 0; i < kStates; ++i) results[1 + i].push_back(state[i]);
-  }
-  Tensors outputs{batch_first ? moveaxis(stack(results[0], {1}), 2, 0) : stack(results[0], {1})};
-  for (std::size_t i = 0; i < kStates; ++i) outputs.push_back(turned(stack(results[1 + i])));
-  return outputs;
+  return state;
 }
 
 Tensors linear_attention(const Call& c) {
@@ -329,25 +272,18 @@ Tensor non_max_suppression(const Call& c) {
   return asarray(selected, {selected.size() / 3, 3}, {.device = c[0].device()});
 }
 
-#define PELLUCID_RECURRENT "activation_alpha activation_beta activations=Affine|Elu|HardSigmoid|LeakyRelu|Relu|ScaledTanh|Sigmoid|Softplus|" "Softsign|Tanh|ThresholdedRelu clip direction=bidirectional|forward|reverse hidden_size layout "
-
 constexpr Operator kOperators[] = {
     {"Det", "", determinant},
-    {"GRU", PELLUCID_RECURRENT "linear_before_reset", recurrent<gru_step, 3, 1>},
     {"If", "else_branch then_branch",
-     [](const Call& c) { return tensors_of(c.run(c.graph(is_true(c.value(0)) ? "then_branch" : "else_branch"), {})); }},
-    {"LSTM", PELLUCID_RECURRENT "input_forget", recurrent<lstm_step, 4, 2>},
+     [](const Call& c) { return c.run(c.graph(is_true(c.value(0)) ? "then_branch" : "else_branch"), {}); }},
     {"LinearAttention",
      "chunk_size kv_num_heads q_num_heads scale update_rule=delta|gated|gated_delta|linear v_num_heads",
      linear_attention},
     {"Loop", "body", loop},
     {"NonMaxSuppression", "center_point_box", non_max_suppression},
-    {"RNN", PELLUCID_RECURRENT, recurrent<rnn_step, 1, 1>},
     {"Scan", "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
      scan},
 };
-
-#undef PELLUCID_RECURRENT
 
 }  // namespace
 

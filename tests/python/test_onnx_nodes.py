@@ -56,7 +56,7 @@ WITNESSES = {
     r"test_resize_downsample_scales_(linear|cubic)_align_corners": onnx_runtime,
     r"test_maxunpool_export_with_output_shape": onnx_runtime,
 }
-# These expect one draw of NumPy's generator, where the standard allows any. test_onnx_operators.py checks distributions.
+# These expect one draw of NumPy's generator, where the standard allows any.
 DRAWN = r"test_bernoulli(_double|_seed)?_expanded"
 
 

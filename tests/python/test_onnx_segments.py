@@ -74,25 +74,48 @@ def test_new_values_compile_nothing_once_they_have_changed(tmp_path: Path, name:
     for n in (1, 2, 3, 9):
         assert_agrees(model, path, **inputs(n))
     splits = [decision.op.split()[0] for decision in pel.decisions() if decision.site == "onnx"]
-    pel.stop_recording_decisions()
-    assert splits == ["NonZero" if name == "Compress" else name]
     with pel.forbid_compilation():
         for n in (4, 7, 12):
             assert_agrees(model, path, **inputs(n))
+    recaptures = [decision for decision in pel.decisions() if decision.site == "jit"]
+    pel.stop_recording_decisions()
+    assert splits == ["NonZero" if name == "Compress" else name]
+    assert not recaptures
 
 
-def test_a_scan_and_a_recurrent_layer_take_any_length(tmp_path: Path) -> None:
-    text = """g (float[n, 2, 4] x, float[2, 4] h) => (float[2, 4] last, float[n, 2, 4] all, float[n, 1, 2, 4] y) {
-        last, all = Scan(h, x) <num_scan_inputs = 1,
-            body = b (float[2, 4] s, float[2, 4] t) => (float[2, 4] u, float[2, 4] v) {
+def test_a_scan_and_a_recurrent_layer_compile_nothing_for_a_new_length(tmp_path: Path, device: str) -> None:
+    text = """g (float[n, b, 4] x, float[b, 4] h, int32[b] lengths) => (float[b, 4] last, float[n, b, 12] y) {
+        last, all = Scan(h, x) <num_scan_inputs = 1, scan_input_directions = [1],
+            body = b (float[b, 4] s, float[b, 4] t) => (float[b, 4] u, float[b, 4] v) {
                 a = Add(s, t) u = Tanh(a) v = Mul(u, h)
         }>
-        y = GRU<hidden_size = 4>(all, w, r)
+        both = LSTM<hidden_size = 4, direction = "bidirectional">(all, w, r, , lengths)
+        turned = Transpose<perm = [0, 2, 1, 3]>(both) flat = Reshape(turned, shape) y = Concat<axis = 2>(flat, x)
     }"""
-    path = write(tmp_path, text, w=floats(1, 12, 4), r=floats(1, 12, 4))
-    model = pel.onnx.load(path, device="interp")
-    for n in (3, 70, 5):
-        assert_agrees(model, path, x=floats(n, 2, 4), h=floats(2, 4))
+    path = write(tmp_path, text, w=floats(2, 16, 4), r=floats(2, 16, 4), shape=np.array([0, 0, 8]))
+    model = pel.onnx.load(path, device=device)
+
+    def check(n: int, b: int) -> None:
+        assert_agrees(model, path, x=floats(n, b, 4), h=floats(b, 4), lengths=np.int32([n, *range(1, b)]))
+
+    check(3, 2)
+    with pel.forbid_compilation():
+        for n, b in [(70, 1), (1, 2), (5, 3)]:
+            check(n, b)
+
+
+def test_resizing_to_a_size_or_by_a_simple_scale_is_symbolic(tmp_path: Path) -> None:
+    text = """g (float[n, 2, h, w] x) => (float[n, 4, h, w] y) {
+        a = Resize<mode = "linear">(x, , scales)
+        s = Shape(x) b = Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(a, , , s)
+        y = Concat<axis = 1>(b, x)
+    }"""
+    path = write(tmp_path, text, scales=np.float32([1, 1, 3, 0.5]))
+    model = pel.onnx.load(path, device="cpu")
+    assert_agrees(model, path, x=floats(1, 2, 4, 6))
+    with pel.forbid_compilation():
+        for shape in [(2, 2, 1, 5), (1, 2, 7, 9)]:
+            assert_agrees(model, path, x=floats(*shape))
 
 
 def test_a_fault_of_the_caller_splits_nothing(tmp_path: Path) -> None:
