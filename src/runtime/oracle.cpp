@@ -1,6 +1,7 @@
 #include "runtime/oracle.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -254,11 +255,14 @@ void Oracle::compare(const Claim& claim, const Values& values, const BufferPtr& 
   HostPart got(actual, sample.part);
   const DType dtype = claim.tensor.dtype();
   const double typical = typical_size(expected);
+  const bool flushes = (dtype == DType::Float32 || dtype == DType::BFloat16) &&
+                       (call_.numerics.flush_denormals || !call_.device.feature_verdict("subnormals").permits());
   std::optional<std::int64_t> worst;
   for (std::int64_t i = 0; i < expected.size(); ++i) {
     const Scalar value = read_scalar(dtype, &got.bytes()[i * size_of(dtype)]);
     const double wanted = as_real(expected.dtype, expected.at(i));
-    const double error = error_of(dtype, value, expected.at(i));
+    const bool flushed = flushes && std::fabs(wanted) < FLT_MIN && value.real() == 0;
+    const double error = flushed ? 0 : error_of(dtype, value, expected.at(i));
     const double bound = expected.radii[i];
     if (bound != 0) result.mode = "bounded";
     if (bound != 0 && !(2 * bound < std::max(typical, std::fabs(wanted)))) ++result.unchecked;

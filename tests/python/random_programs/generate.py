@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from random_programs import reference
+from random_programs import idioms, reference  # noqa: F401 (It adds to the weights.)
 from random_programs.builder import Builder, Rejected
 from random_programs.program import VARIABLE, Program
 from random_programs.statements import WEIGHTS

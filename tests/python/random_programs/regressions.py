@@ -28,6 +28,13 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v1 = xp.subtract(v0, xp.mean(v0, axis=-1, keepdims=True))
         return v1""",
     ),
+    "verify lets a driver flush subnormals": (
+        "vulkan",
+        """# jit verify
+        x0 = data(739, "float16", (257,), "normal")
+        v0 = xp.cumulative_prod(x0, axis=-1)
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
