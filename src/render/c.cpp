@@ -224,7 +224,7 @@ class CPrinter final : public Printer {
   }
 
   /// A call of a helper that is one instruction on x86 and runs `portable` elsewhere, or nothing if x86 has none. The
-  /// helper's arguments are `a` and `b`.
+  /// helper's arguments are `a`, `b` and `c`.
   std::string native(std::string_view operation, Type from, DType to, const Strings& arguments,
                      const std::string& portable) {
     const std::string source = type_name(from);
@@ -233,8 +233,9 @@ class CPrinter final : public Printer {
     if (body.empty()) return "";
     require("V", "#define V(type, bytes) type __attribute__((vector_size(bytes)))");
     const std::string function = fmt::format("{}_{}_{}", operation, source, type_name(to));
-    require(function, fmt::format("static inline {} {}({} a{}) {{\n{}\n}}", result, function, source,
-                                  arguments.size() > 1 ? ", " + source + " b" : "", body));
+    Strings parameters;
+    for (std::size_t i = 0; i < arguments.size(); ++i) parameters.push_back(fmt::format("{} {}", source, "abc"[i]));
+    require(function, fmt::format("static inline {} {}({}) {{\n{}\n}}", result, function, joined(parameters), body));
     return fmt::format("{}({})", function, joined(arguments));
   }
 
@@ -307,10 +308,16 @@ class CPrinter final : public Printer {
     if (const auto found = find_pair_products(node)) {
       const auto spread = [&](const Node& x) { return fmt::format("{} - ({}){{0}}", name(x), type); };
       const auto& [a, b, sum] = *found;
-      const std::string products =
-          native("pair_products", node.type(), DType::Int32, {spread(a), spread(b)},
-                 by_lane(node.type(), "(u32)((i16)a[i] * (i16)b[i]) + (u32)((a[i] >> 16) * (b[i] >> 16))"));
-      if (!products.empty()) return fmt::format("({0})(({1}){2} + ({1}){3})", type, wraps, name(sum), products);
+      const auto in_two_steps = [&](const std::string& x, const std::string& y, const std::string& z) {
+        const std::string products =
+            native("pair_products", node.type(), DType::Int32, {x, y},
+                   by_lane(node.type(), "(u32)((i16)a[i] * (i16)b[i]) + (u32)((a[i] >> 16) * (b[i] >> 16))"));
+        return products.empty() ? "" : fmt::format("({0})(({1}){2} + ({1}){3})", type, wraps, z, products);
+      };
+      std::string whole = native("add_pair_products", node.type(), DType::Int32, {spread(a), spread(b), name(sum)},
+                                 fmt::format("return {};", in_two_steps("a", "b", "c")));
+      if (whole.empty()) whole = in_two_steps(spread(a), spread(b), name(sum));
+      if (!whole.empty()) return whole;
     }
     return fmt::format("({0})(({1}){2} * ({1}){3} + ({1}){4})", type, wraps, name(node[0]), name(node[1]),
                        name(node[2]));

@@ -54,6 +54,7 @@ const std::vector<Builtin>& builtins() {
       {"pair_products", {Int32}, {Int32}, 16, "AVX512BW", "pmaddwd512", "(V(short, 64))a, (V(short, 64))b"},
       {"pair_products", {Int32}, {Int32}, 8, "AVX2", "pmaddwd256", "(V(short, 32))a, (V(short, 32))b"},
       {"pair_products", {Int32}, {Int32}, 4, "SSE2", "pmaddwd128", "(V(short, 16))a, (V(short, 16))b"},
+      {"add_pair_products", {Int32}, {Int32}, 16, "AVX512VNNI", "vpdpwssd_v16si", "c, a, b"},
   }; });
   // clang-format on
 }

@@ -43,6 +43,8 @@ std::vector<InstructionSet> instruction_sets() {
   std::erase_if(sets, [&](const InstructionSet& set) {
     return (set.target == "x86-avx512" && !avx512) || (set.target == "x86-avx2" && !avx2);
   });
+  // It changes no result, so it needs no target of its own.
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) sets.front().flags.emplace_back("-mavx512vnni");
 #endif
   return sets;
 }
