@@ -2,6 +2,7 @@
 #include "gil.h"
 #include "pellucid/symbolic/simplify.h"
 #include "pellucid/tensor/array.h"
+#include "pellucid/tensor/scatter.h"
 
 namespace pellucid::python {
 namespace {
@@ -214,6 +215,14 @@ nb::object item_of(const Tensor& x) {
 }
 
 void bind_tensor(nb::module_& core) {
+  nb::enum_<Scatter>(core, "_Scatter")
+      .value("sum", Scatter::Add)
+      .value("prod", Scatter::Multiply)
+      .value("amax", Scatter::Max)
+      .value("amin", Scatter::Min);
+  core.def("_scatter", [](const Tensor& x, nb::handle key, const Tensor& values, Scatter how) {
+    return scatter(x, indices_of(x, key), values, how);
+  });
   bind_size(core);
   nb::class_<Tensor> tensor(core, "Tensor", nb::is_weak_referenceable(),
                             "A lazy array. Operations build a graph, which runs when a value is read. Writing to a "

@@ -1,12 +1,14 @@
 #include "ops/indexing.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/fail.h"
 #include "ops/calls.h"
 #include "ops/movement.h"
 #include "pellucid/tensor/creation.h"
 #include "pellucid/tensor/jit.h"
+#include "pellucid/tensor/scatter.h"
 #include "pellucid/tensor/sorting.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
@@ -140,6 +142,19 @@ void Tensor::set(const std::vector<Index>& indices, const Tensor& value) & {
   Builder builder("assignment");
   const Node x = builder.node(*this);
   *this = builder.tensor(assigned(builder, x, indices, ops::convert("assignment", builder.value(value), x.dtype())));
+}
+
+Tensor scatter(const Tensor& x, const std::vector<Index>& indices, const Tensor& values, Scatter how) {
+  constexpr std::array kOps{ir::Op::Add, ir::Op::Mul, ir::Op::Max, ir::Op::Min};
+  if (x.dtype() == DType::Bool) fail<TypeError>("scatter: does not take bools");
+  Builder builder("scatter");
+  Node indexed = builder.node(x);
+  const ir::Nodes shape = indexed.shape();
+  const std::vector<ops::IndexItem> items = items_of(builder, indexed, indices);
+  if (std::ranges::count(items, ops::IndexItem::Kind::Array, &ops::IndexItem::kind) == 0)
+    fail<ValueError>("scatter: none of the indices is a tensor with axes");
+  const Node given = ops::convert("scatter", builder.value(values), x.dtype());
+  return builder.tensor(ops::reshape(ops::set_item(indexed, items, given, kOps.at(static_cast<std::size_t>(how))), shape));
 }
 
 }  // namespace pellucid

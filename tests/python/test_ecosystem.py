@@ -61,7 +61,7 @@ def test_functions_take_the_standards_keywords():
 
 
 def public_names():
-    for module in (pel, pel.nn, pel.optim, pel.random, pel.onnx, pel.models):
+    for module in (pel, pel.nn, pel.optim, pel.random, pel.onnx, pel.models, pel.distributed):
         for name in getattr(module, "__all__", None) or dir(module):
             value = getattr(module, name)
             if not name.startswith("_") and callable(value) and value.__module__.startswith("pellucid"):

@@ -92,6 +92,21 @@ def test_movement_and_indexing_match(where):
     assert left_to_pytorch() == []
 
 
+def test_scatters_that_combine_bags_and_strides_match(where):
+    def function(x, ids, offsets):
+        places, whole = ids[:6].reshape(2, 3), (x.detach() * 9).long()
+        parts = [x.scatter_reduce(0, places, x[2:] * 2, "amax"), whole.index_add(0, ids[:4], whole)]
+        parts += [whole.scatter_reduce(0, places, whole, how, include_self=False) for how in ("amin", "prod", "mean")]
+        parts += [F.embedding_bag(ids, x, offsets, mode="mean", padding_idx=1)]
+        weights = x.detach().flatten()[:7]
+        parts += [F.embedding_bag(ids, x, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)]
+        return *parts, (x.detach().T * 2).as_strided((3, 2), (4, 1), 1) + 1
+
+    ids, offsets = (torch.tensor(each, device=where) for each in ([3, 0, 1, 3, 2, 1, 0], [0, 3, 3, 7]))
+    check(function, leaf(where, 4, 3), ids, offsets)
+    assert left_to_pytorch() == []
+
+
 def test_windows_norms_and_losses_match(where):
     def function(x, w, scale, target):
         windows = [F.conv2d(x, w, scale, stride=2, padding=1, groups=2), F.conv_transpose2d(x, w), F.avg_pool2d(x, 2)]
@@ -153,13 +168,13 @@ def test_a_kernel_of_attention_that_is_called_by_name_keeps_its_own_gradient():
 def test_what_has_no_mapping_runs_in_pytorch_and_says_so(where):
     def function(x, counts):
         spectrum = torch.fft.rfft(x.tanh().T).abs() + 1
-        return spectrum.log() * x.lgamma().sum(), counts.index_add(0, counts, counts) + 1
+        return spectrum.log() * x.lgamma().sum(), F.embedding_bag(counts, x, counts[:1] * 0, mode="max") + 1
 
     check(function, leaf(where, 8, 3), torch.tensor([1, 1, 2], device=where))
     reasons = "\n".join(left_to_pytorch())
     assert "lgamma.default: Pellucid has no mapping" in reasons
     assert "complex64" in reasons
-    assert "index_put.default: it adds integers" in reasons
+    assert "it takes each bag's maximum" in reasons
     assert "tanh" not in reasons
 
 

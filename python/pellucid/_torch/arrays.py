@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import pellucid as pel
+from pellucid import _core
 from pellucid._core import Tensor
-from pellucid._torch.lowering import Call, cast, lowers, pull_back, same
-from pellucid._torch.sizes import Unsupported
+from pellucid._torch.lowering import VIEWS, Call, cast, lowers, pull_back, same, stride_order, wide
+from pellucid._torch.sizes import Unsupported, symbols_in
 
 Sizes = Sequence[Any]
 Indices = Sequence[Tensor | None]
 
 _ALL = slice(None)
+_SUM, _MEAN = range(2)  # Of a bag of embeddings.
 
 
 @lowers("empty.memory_format empty_strided empty_permuted empty_like new_empty new_empty_strided")
@@ -99,7 +101,7 @@ def _span(x: Tensor, dim: int, start: Any, count: Any, step: int) -> tuple[Any, 
     if start is None or same(count, 0):
         start = 0
     elif (start < 0) is True:
-        start = pel._core._greater_size(start + x.shape[dim], 0)
+        start = _core._greater_size(start + x.shape[dim], 0)
     return _along(x, dim, slice(start, 0 if same(count, 0) else start + (count - 1) * step + 1, step))
 
 
@@ -128,6 +130,22 @@ def _unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim %= x.ndim
     windows = pel.arange(call.shape[dim], device=call.device)[:, None] * step + pel.arange(size)
     return pel.moveaxis(x[_along(x, dim, windows)], dim + 1, -1)
+
+
+@lowers("as_strided", view=True)
+def _as_strided(call: Call, x: Tensor, size: Sizes, stride: Sizes, storage_offset: Any = None) -> Tensor:
+    """It reads memory, so the operand must be a dense tensor that holds every element which it reaches."""
+    source, example = call.node.args[0], call.node.args[0].meta["val"]
+    order = stride_order(example) or list(range(x.ndim))
+    if symbols_in(example) or not all(isinstance(each, int) for each in (*size, *stride, storage_offset or 0)):
+        raise Unsupported("its strides depend on a dynamic size")
+    # An offset counts from the start of the memory, where only a new tensor is known to start.
+    known = storage_offset is None or not (source.op != "call_function" or source.target in VIEWS)
+    last = (storage_offset or 0) + sum((extent - 1) * step for extent, step in zip(size, stride, strict=True))
+    if not known or example.storage_offset() != 0 or not example.permute(order).is_contiguous() or last >= x.size:
+        raise Unsupported("it may read memory outside its operand")
+    places = sum((call.positions(size, axis) * step for axis, step in enumerate(stride)), storage_offset or 0)
+    return pel.permute_dims(x, order).reshape(-1)[places]
 
 
 def _written(x: Tensor, index: Any, value: Any) -> Tensor:
@@ -199,7 +217,7 @@ def _triu(_call: Call, x: Tensor, diagonal: Any = 0) -> Tensor:
 @lowers("constant_pad_nd")
 def _pad(call: Call, x: Tensor, pad: Sizes, value: Any = 0) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
-    grow = pel._core._greater_size
+    grow = _core._greater_size
     widths = [(grow(before, 0), grow(after, 0)) for before, after in pairs]
     padded = pel.pad(x, widths, pel.full((), value, call.dtype, call.device))
     starts = [grow(-before, 0) for before, _ in pairs]
@@ -236,11 +254,8 @@ def _index(_call: Call, x: Tensor, indices: Indices) -> Tensor:
     return x[_numpy_index(indices)]
 
 
-def _accumulated(x: Tensor, index: tuple[Any, ...], values: Tensor) -> Tensor:
-    """Adding at an index is the transpose of reading there."""
-    if not pel.isdtype(x.dtype, "real floating"):
-        raise Unsupported("it adds integers at positions that may repeat")
-    return x + pull_back(lambda table: table[index], [x], pel.broadcast_to(values, x[index].shape))[0]
+def _accumulated(x: Tensor, index: tuple[Any, ...], values: Tensor, how: str = "sum") -> Tensor:
+    return cast(_core._scatter(wide(x), index, wide(values), _core._Scatter[how]), x.dtype)
 
 
 @lowers("index_put _unsafe_index_put")
@@ -281,13 +296,15 @@ def _scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor)
 def _scatter_reduce(
     call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    if reduce not in ("sum", "mean"):
-        raise Unsupported(f"it combines by {reduce}")
-    total = _scatter_add(call, x if include_self else _scatter(call, x, dim, index, 0), dim, index, source)
-    if reduce == "sum":
+    how, source = "sum" if reduce == "mean" else reduce, _corner(source, index.shape)
+    if not include_self:
+        # A maximum or a minimum may start from any of its operands.
+        x = _scatter(call, x, dim, index, {"sum": 0, "prod": 1}.get(how, source))
+    total = _accumulated(x, _coordinates(call, dim, index), source, how)
+    if reduce != "mean":
         return total
     counts = _scatter_add(call, call.full(int(include_self)), dim, index, pel.ones_like(source))
-    return total / pel.maximum(counts, 1)
+    return (pel.floor_divide if pel.isdtype(x.dtype, "integral") else pel.divide)(total, pel.maximum(counts, 1))
 
 
 @lowers("masked_scatter")
@@ -295,3 +312,49 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     mask = pel.broadcast_to(mask, call.shape)
     ranks = pel.cumulative_sum(mask.reshape(-1).astype(pel.int64)).reshape(call.shape)
     return pel.where(mask, source.reshape(-1)[pel.maximum(ranks - 1, 0)], x)
+
+
+def _bags(call: Call, ids: Tensor, offsets: Tensor, padding: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The bag of each id, whether it counts, and the size of each bag."""
+    bags = pel.searchsorted(offsets.astype(pel.int64), call.positions(ids.shape, 0), side="right") - 1
+    counts = ids != padding
+    return bags, counts, _accumulated(pel.zeros_like(offsets), (bags,), counts.astype(offsets.dtype))
+
+
+@lowers("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    call: Call,
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: Any = -1,
+) -> list[Tensor]:
+    examples = call.node.meta["val"]
+    if mode not in (_SUM, _MEAN):
+        raise Unsupported("it takes each bag's maximum")
+    bags, counts, sizes = _bags(call, ids, offsets, padding_idx)
+    rows = wide(pel.nn.embedding(ids, table))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    sums = pel.zeros((offsets.shape[0], table.shape[1]), rows.dtype, call.device)
+    sums = _accumulated(sums, (bags,), pel.where(counts[:, None], rows, 0))
+    result = sums / pel.maximum(sizes, 1)[:, None] if mode == _MEAN else sums
+    # The other results are for the gradient, and PyTorch cuts them short where it can.
+    parts = [_corner(x, call.scope.shape_of(each)) for x, each in zip((result, bags, sizes), examples, strict=False)]
+    return [*parts, call.scope.zeros_like(examples[3])]
+
+
+@lowers("_embedding_bag_backward")
+def _embedding_bag_backward(call: Call, seed: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+    by_count, mode, _sparse, weights, padding = (*rest[4:], -1)[:5]
+    if by_count or mode not in (_SUM, _MEAN):
+        raise Unsupported("it takes each bag's maximum, or scales by how often each id occurs")
+    bags, counts, sizes = _bags(call, ids, offsets, padding)
+    seed = pel.pad(wide(seed), [(0, offsets.shape[0] - seed.shape[0]), (0, 0)])
+    rows = (seed / pel.maximum(sizes, 1)[:, None] if mode == _MEAN else seed)[bags]
+    rows = rows if weights is None else rows * weights[:, None]
+    return _accumulated(call.full(0), (ids,), pel.where(counts[:, None], rows, 0))
