@@ -90,7 +90,9 @@ def test_a_pad_of_zeros_joins_the_convolution_after_it(fill):
     assert any("concat" in launch.ops for launch in profile) == (fill != 0)
 
 
-@pytest.mark.parametrize("window", [(3, 2, 1, 1), (2, 3, 0, 1), ((3, 2), (1, 2), 1, (2, 3)), (2, 2, 0, 1), (1, 1, 0, 1)])
+@pytest.mark.parametrize(
+    "window", [(3, 2, 1, 1), (2, 3, 0, 1), ((3, 2), (1, 2), 1, (2, 3)), (2, 2, 0, 1), (1, 1, 0, 1)]
+)
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_the_gradient_of_max_pooling_goes_to_the_first_maximum_and_stores_no_windows(window, ceil_mode):
     x = torch.randint(3, (2, 3, 8, 9), generator=torch.Generator().manual_seed(0)).float().requires_grad_()

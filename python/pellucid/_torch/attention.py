@@ -62,7 +62,12 @@ def _attention(
 
 @torch.library.custom_op("pellucid::attention_backward", mutates_args=())
 def _attention_backward(
-    seed: torch.Tensor, inputs: list[torch.Tensor], parts: list[torch.Tensor], mask: Maybe, causal: bool, scale: float | None
+    seed: torch.Tensor,
+    inputs: list[torch.Tensor],
+    parts: list[torch.Tensor],
+    mask: Maybe,
+    causal: bool,
+    scale: float | None,
 ) -> list[torch.Tensor]:
     """The gradients of q, k and v, and of the mask if that is a fourth input."""
     q, k, v = inputs[:3]

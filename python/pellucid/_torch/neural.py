@@ -129,7 +129,9 @@ def _frozen_batch_norm(
     return wide(x) * _per_channel(scale, x) + _per_channel(shift, x), mean, rstd
 
 
-def _batch_norm_with(x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, eps: float) -> tuple[Tensor, ...]:
+def _batch_norm_with(
+    x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, ...]:
     return pel.nn.batch_norm(x, mean, variance, weight, bias, eps=eps), mean, pel.rsqrt(wide(variance) + eps)
 
 

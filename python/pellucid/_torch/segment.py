@@ -94,7 +94,7 @@ class Segment:
         def torch_indices(*arguments: Any) -> Tensor:
             return _core._indices_fit(self._trace(arguments))
 
-        # A bad index must raise in its own call. If this runs first and finds none, the host need not wait for the rest.
+        # A bad index must raise in its own call. If this finds none ahead, the host need not wait for the rest.
         self._check: pel.Jitted | None = None
         self._function = pel.jit(torch_graph, dynamic=dynamic)
         self._function.compile(*examples)
