@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pellucid import _core
 from pellucid._core import Tensor
@@ -12,7 +12,7 @@ from pellucid._core._custom import Builder as _NativeBuilder
 
 __all__ = ["Array", "Builder", "Kernel", "Matrix", "Value", "Variable", "kernel"]
 
-Scalar = Value | Variable | Tensor | float
+Scalar: TypeAlias = Value | Variable | Tensor | float
 
 
 def _function(op: str) -> Any:

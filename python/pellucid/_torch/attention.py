@@ -2,7 +2,7 @@
 
 import functools
 import types
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from pellucid import _core
 from pellucid._core import Tensor
 from pellucid._torch.lowering import DTYPES, Call, lowers, pull_back, same, stride_order
 
-Maybe = torch.Tensor | None
+Maybe: TypeAlias = torch.Tensor | None
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 _SPELLINGS = (

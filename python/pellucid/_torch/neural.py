@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pellucid as pel
 from pellucid._core import Tensor
@@ -12,7 +12,7 @@ from pellucid._torch.lowering import Call, cast, lowers, pull_back, same, wide
 from pellucid._torch.sizes import Unsupported
 
 Ints = Sequence[int]
-Maybe = Tensor | None
+Maybe: TypeAlias = Tensor | None
 Results = tuple[Maybe, ...]
 
 
@@ -237,12 +237,11 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     if x.ndim == 5:
-        window = [_each_axis(each, 3) for each in (stride, padding, dilation, output_padding)]
-        y = (
-            _transposed_3d(x, weight, *window, groups)
-            if transposed
-            else _convolution_3d(x, weight, *window[:3], groups)
-        )
+        stride, padding, dilation, extra = (_each_axis(n, 3) for n in (stride, padding, dilation, output_padding))
+        if transposed:
+            y = _transposed_3d(x, weight, stride, padding, dilation, extra, groups)
+        else:
+            y = _convolution_3d(x, weight, stride, padding, dilation, groups)
         return y if bias is None else wide(y) + _per_channel(bias, y)
     if not transposed:
         return (pel.nn.conv1d if x.ndim == 3 else pel.nn.conv2d)(x, weight, bias, stride, padding, dilation, groups)
@@ -281,12 +280,13 @@ def _max_pool(axes: int) -> Callable[..., Results]:
         dilation: Ints = (1,),
         ceil_mode: bool = False,
     ) -> Results:
-        window = [_each_axis(each, axes) for each in (kernel, stride or kernel, padding, dilation)]
+        kernel, stride, padding, dilation = (_each_axis(n, axes) for n in (kernel, stride or kernel, padding, dilation))
         if axes == 2 and not call.uses(1):
-            return pel.nn.max_pool2d(x, window[0], window[1], window[2], window[3], ceil_mode), None
+            return pel.nn.max_pool2d(x, kernel, stride, padding, dilation, ceil_mode), None
         area = x.shape[-axes:]
         numbers = pel.arange(math.prod(area), device=call.device).reshape(area)
-        values, places = (_window_elements(call.shape, each, *window, -1 * (each is numbers)) for each in (x, numbers))
+        values = _window_elements(call.shape, x, kernel, stride, padding, dilation, 0)
+        places = _window_elements(call.shape, numbers, kernel, stride, padding, dilation, -1)
         best, place = values[0], pel.broadcast_to(places[0], call.shape)
         for value, at in zip(values[1:], places[1:], strict=True):
             better = (at >= 0) & ((place < 0) | (value > best) | pel.isnan(value))

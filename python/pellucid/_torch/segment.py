@@ -9,7 +9,7 @@ from torch import fx
 
 import pellucid as pel
 from pellucid import _core
-from pellucid._core import Dim, Tensor
+from pellucid._core import Dim, DType, Tensor
 from pellucid._torch.lowering import DTYPES, Scope, lower, stride_order
 from pellucid._torch.sizes import Source, dim_like, formula, symbol_of, symbols_in
 
@@ -27,7 +27,7 @@ class Refused(Exception):
 
 @dataclasses.dataclass(slots=True)
 class _Input:
-    dtype: pel.DType
+    dtype: DType
     order: list[int]
     extents: list[Any]  # In that order.
     is_fixed: bool

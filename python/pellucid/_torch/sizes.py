@@ -104,7 +104,7 @@ class Source(NamedTuple):
 
 def find_sources(graph: fx.Graph) -> dict[str, Source]:
     inputs = [(node, node.meta.get("val")) for node in graph.nodes if node.op == "placeholder"]
-    places = [(node, None, value) for node, value in inputs if isinstance(value, torch.SymInt)]
+    places: list[tuple[Any, ...]] = [(node, None, value) for node, value in inputs if isinstance(value, torch.SymInt)]
     places += [(n, *axis) for n, value in inputs if isinstance(value, torch.Tensor) for axis in enumerate(value.shape)]
     extents = set().union(*(symbols_in(value) for _, value in inputs if isinstance(value, torch.Tensor)))
     sources: dict[str, Source] = {}
