@@ -29,7 +29,7 @@ def prepare(model: Any, device: str = "CPU", **_: Any) -> PreparedModel:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
-        return PreparedModel(_core._onnx.load(os.fsencode(path), device, {}))
+        return PreparedModel(_core._onnx.load(os.fsencode(path), device, {}, mmap=True))
 
 
 def run_model(model: Any, inputs: Mapping[str, Any] | Sequence[Any], device: str = "CPU", **_: Any) -> tuple[Any, ...]:
