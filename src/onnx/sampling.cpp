@@ -251,7 +251,7 @@ Tensor affine_grid(const Call& c) {
   const auto column = [&](int i) { return reshape(wide(c[0][{ellipsis, i}]), spread); };
   Tensor grid = column(axes);
   for (int i = 0; i < axes; ++i) {
-    const Size extent = size[2 + i];
+    const Size& extent = size[2 + i];
     const Tensor twice = 2 * along(arange(extent, {grid.dtype()}), 1 + i, axes + 2);
     const Tensor at = c.flag("align_corners") ? twice / (extent - 1).at_least(1) : (twice + 1) / extent;
     grid = grid + column(axes - 1 - i) * (at - 1);

@@ -365,7 +365,8 @@ OutcomePtr Replay::launch(Frame& frame, std::span<const BufferPtr> inputs, const
     const PlannedBuffer& planned = plan_->buffers[i];
     if (planned.kind == Kind::Temporary) {
       frame.memory[i] = {arena->at(frame.offsets[planned.index]),
-                         static_cast<std::size_t>(std::max<std::int64_t>(frame.values[sizes_[i]].integer(), 0) * size_of(planned.dtype))};
+                         static_cast<std::size_t>(std::max<std::int64_t>(frame.values[sizes_[i]].integer(), 0) *
+                                                  size_of(planned.dtype))};
     } else if (planned.kind == Kind::ErrorWord) {
       if (!word) word.emplace(device_->timeline());
       frame.memory[i] = {static_cast<std::byte*>(word->address()), sizeof(std::int32_t)};
