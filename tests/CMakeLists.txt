@@ -27,3 +27,8 @@ set_source_files_properties(backends/vulkan_test.cpp PROPERTIES INCLUDE_DIRECTOR
 
 # The conformance suite also runs on the example back end.
 target_link_libraries(test_runtime PRIVATE toy_backend)
+
+# tests/fuzz/run builds the fuzzers. This tells clang-tidy how to read their source.
+add_library(fuzz_parsers OBJECT EXCLUDE_FROM_ALL fuzz/parsers.cpp)
+target_include_directories(fuzz_parsers PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(fuzz_parsers PRIVATE pellucid::pellucid)

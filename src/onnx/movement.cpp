@@ -159,6 +159,8 @@ Tensors tuple_indices(const Call& c) {
   Tensors indices;
   for (int axis = 0; axis < batch_axes; ++axis) indices.emplace_back(along(arange(c[1].shape(axis)), axis, rank));
   if (c[1].shape(-1) == 0) fail<ValueError>("index tuples of no entries are not supported");
+  if (c[1].shape(-1).value() > c[0].ndim())
+    fail<ValueError>("the index tuples have more entries than the data has axes");
   for (const Tensor& positions : unstack(c[1], {-1})) indices.emplace_back(positions);
   return indices;
 }

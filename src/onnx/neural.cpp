@@ -93,6 +93,7 @@ Tensor mean_variance_norm(const Call& c) {
 
 Tensor local_response_norm(const Call& c) {
   const std::int64_t size = c.integer("size");
+  if (size < 1) fail<ValueError>("size cannot be {}", size);
   const Size channels = c[0].shape(1);
   std::vector<std::pair<Size, Size>> widths(c[0].ndim(), {0, 0});
   widths[1] = {(size - 1) / 2, size / 2};

@@ -46,6 +46,8 @@ Integers kernel_of(const Call& c, const Tensor& weight) {
   if (weight.ndim() != c[0].ndim()) fail<ValueError>("the input and the weight differ in their number of axes");
   Integers kernel;
   for (int axis = 2; axis < weight.ndim(); ++axis) kernel.push_back(weight.shape(axis).value());
+  if (std::ranges::any_of(kernel, [](std::int64_t extent) { return extent > INT32_MAX; }))
+    fail<ValueError>("a weight cannot have the shape {}", to_string(weight.shape()));
   return kernel;
 }
 
@@ -210,6 +212,8 @@ Tensor lp_pool(const Call& c) {
 Tensors causal_convolution(const Call& c) {
   const Size length = c[0].shape(2);
   const std::int64_t dilation = bounded(c, "dilation", 1, 1).front();
+  constexpr std::int64_t kMostTaps = 1024;  // Each is a term of the graph.
+  if (c[1].shape(2).value() > kMostTaps) fail<ValueError>("more than {} taps are not supported", kMostTaps);
   const Size history = (c[1].shape(2) - 1) * dilation;
   const Tensor past = c.input_or(3, zeros({c[0].shape(0), c[0].shape(1), history}, {c[0].dtype()}));
   const Tensor samples = concat({past, c[0]}, {2});

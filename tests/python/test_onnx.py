@@ -283,6 +283,23 @@ def test_a_small_file_cannot_ask_for_any_amount_of_memory(tmp_path: Path) -> Non
         pel.onnx.load(tmp_path / "model.onnx")
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (f"y = LRN<size = {-(2**63)}>(x)", "size cannot be"),
+        ("i = Cast<to = 7>(long) y = GatherND(x, i)", "more entries than"),
+        ("y = Conv(x, long)", "a weight cannot have"),
+        ("y = CausalConvWithState(x, long)", "more than 1024 taps"),
+        ("t = Transpose(long) y = RNN(t, x, x)", "does not unroll"),
+    ],
+)
+def test_an_absurd_size_is_refused_before_anything_is_made_of_it(node: str, message: str, tmp_path: Path) -> None:
+    text = f"g (float[1, 1, 1] x) => (y) {{ long = ConstantOfShape(shape) {node} }}"
+    model = pel.onnx.load(write(tmp_path, text, shape=np.array([1, 1, 2**40])), device="interp")
+    with pytest.raises(pel.ValueError, match=message):
+        pel.jit(model)({"x": pel.ones((1, 1, 1), device="interp")})
+
+
 @pytest.mark.parametrize("name", ["int", "a */\n#error b", "../" + "é" * 300])
 def test_names_become_neither_code_nor_paths(name: str, tmp_path: Path) -> None:
     model = onnx.load(write(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }"))
