@@ -324,17 +324,23 @@ bool Oracle::run_aside(std::size_t launch, const DeviceProgram& program, Values&
 // A radius that covers every order of a long sum can hide a whole term of it.
 void Oracle::check_on_integers(std::size_t launch, const DeviceProgram& program, KernelCheck& result) const {
   const Launch& each = call_.compiled.launches[launch];
+  Nodes operands;
+  for (const Claim& claim : claims_[launch])
+    operands.insert(operands.end(), claim.operands.begin(), claim.operands.end());
   Values values;
-  for (const Claim& claim : claims_[launch]) {
-    for (const Node& operand : claim.operands) {
-      BufferPtr& value = values[operand];
-      if (value) continue;
-      value = is_float(operand.dtype())
-                  ? small_integers(call_.device, operand.dtype(), elements_of(operand), values.size())
-                  : copy_of(*real_value(operand));
-    }
+  for (const Node& operand : operands) {
+    // The launch may have through this operand what a claim takes from another, and then the two must agree.
+    const auto stands_behind = [&](const Node& other) {
+      return other != operand && std::ranges::count(reads_[launch], other) == 0 &&
+             std::ranges::count(toposort(operand), other) != 0;
+    };
+    if (values.contains(operand) || std::ranges::any_of(operands, stands_behind)) continue;
+    values.emplace(operand, is_float(operand.dtype())
+                                ? small_integers(call_.device, operand.dtype(), elements_of(operand), values.size() + 1)
+                                : copy_of(*real_value(operand)));
   }
-  if (!run_aside(launch, program, values)) return;
+  const auto has_value = [&](const Node& operand) { return values.contains(operand); };
+  if (!run_aside(launch, program, values) || !std::ranges::all_of(operands, has_value)) return;
   KernelCheck trial;
   try {
     for (const Claim& claim : claims_[launch]) {

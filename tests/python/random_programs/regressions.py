@@ -35,6 +35,14 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = xp.cumulative_prod(x0, axis=-1)
         return v0""",
     ),
+    "verify keeps a copy in step with its source": (
+        "interp:sm_90a",
+        """# jit verify
+        x0 = data(0, "float32", (1, 8, 8, 7), "whole")
+        x1 = data(1, "float32", (8, 8, 1, 1), "whole")
+        v0 = xp.add(x0, nn.conv2d(x0, x1))
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
