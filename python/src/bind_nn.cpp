@@ -66,7 +66,8 @@ void bind_functions(nb::module_& functions) {
       "q"_a, "k"_a, "v"_a, "mask"_a.none(), "causal"_a, "scale"_a.none());
   functions.def(
       "_known_attention",
-      [](const Tensors& parts, const Tensor& q, const Tensor& k, const Tensor& v, const Operand& mask, bool causal, const Operand& scale) {
+      [](const Tensors& parts, const Tensor& q, const Tensor& k, const Tensor& v, const Operand& mask, bool causal,
+         const Operand& scale) {
         return nn::known_attention({parts.at(0), parts.at(1), parts.at(2)}, q, k, v, {mask, causal, scale});
       },
       "parts"_a, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "causal"_a, "scale"_a.none());

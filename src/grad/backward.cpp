@@ -19,8 +19,8 @@ namespace {
 
 bool has_own_rule(const Node& call) {
   const auto& name = call.as<std::string>();
-  return name == "attention" || name == "known_attention" || name == "convolution" || name == "custom" || name == "max_pool" ||
-         name == "stop_gradient" || has_function_rule(name);
+  return name == "attention" || name == "known_attention" || name == "convolution" || name == "custom" ||
+         name == "max_pool" || name == "stop_gradient" || has_function_rule(name);
 }
 
 /// The positions [first, last) of the sources that a node's gradient may flow to.
@@ -109,7 +109,8 @@ class Backward {
 
   /// For the Calls whose rules give all gradients at once. Empty for any other node.
   [[nodiscard]] Nodes joint_gradients(const Node& node, const Node& seed) const {
-    if (ops::is_call(node, "attention") || ops::is_call(node, "known_attention")) return ops::attention_gradients(node, seed);
+    if (ops::is_call(node, "attention") || ops::is_call(node, "known_attention"))
+      return ops::attention_gradients(node, seed);
     if (ops::is_call(node, "custom")) return custom_rule_(node, seed);
     if (ops::is_call(node, "max_pool")) return {{}, ops::max_pool_gradient(node, seed)};
     if (!ops::is_call(node, "convolution")) return {};

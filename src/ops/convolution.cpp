@@ -240,7 +240,8 @@ Node pool(Op op, const Node& x, const Sweeps& sweeps) {
 
 /// Repeats each element of an axis.
 Node repeated(const Node& x, int axis, std::int64_t times) {
-  const Node spread = broadcast_to("pool", unsqueeze(x, axis + 1), split_extent(x.shape(), axis, x.shape()[axis], index(times)));
+  const Node spread =
+      broadcast_to("pool", unsqueeze(x, axis + 1), split_extent(x.shape(), axis, x.shape()[axis], index(times)));
   return reshape(spread, with_extent(x.shape(), axis, simplify(x.shape()[axis] * times)));
 }
 
@@ -299,7 +300,8 @@ Node max_pool_gradient(const Node& call, const Node& seed) {
   for (int i = 0; i < axes; ++i) {
     const Sweep& sweep = sweeps[i];
     const Node count = simplify(ir::ceil_div(sweep.span(), sweep.stride));
-    holders.push_back({1, sweep.stride, simplify((count - 1) * sweep.stride - sweep.before), count, x.shape()[kFirstSpatial + i]});
+    holders.push_back(
+        {1, sweep.stride, simplify((count - 1) * sweep.stride - sweep.before), count, x.shape()[kFirstSpatial + i]});
   }
   const auto of_holders = [&](Node each, double fill) {
     for (int i = 0; i < axes; ++i) each = repeated(each, kFirstSpatial + i, sweeps[i].stride);
@@ -319,7 +321,8 @@ Node max_pool_gradient(const Node& call, const Node& seed) {
   }
   const Node peaks = broadcast_to("pool", reshape(call, joined(call.shape(), Nodes(axes, index(1)))), windows.shape());
   const Node places = ir::cast(place, DType::Int32);
-  const Node first = over_kernel(Op::Min, ir::where(ir::eq(windows, peaks) | isnan(windows), places, like(places, INT32_MAX)));
+  const Node first =
+      over_kernel(Op::Min, ir::where(ir::eq(windows, peaks) | isnan(windows), places, like(places, INT32_MAX)));
   const Node chosen = ir::eq(of_holders(first, -1), ir::cast(own_place, DType::Int32));
   return over_kernel(Op::Add, ir::where(chosen, seeds, like(seeds, 0)));
 }

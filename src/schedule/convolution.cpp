@@ -111,7 +111,8 @@ std::int64_t parts_of_batch(const Node& batch, const Node& results, const Target
 /// Windows as memory with aligned rows. Copying them in this order moves runs of channels, and transposes nothing.
 Node as_matrix(const Node& rows, int unit) {
   const Node& length = rows.shape().back();
-  const Node whole = pad(rows, rows.rank() - 1, simplify(ir::ceil_div(length, unit) * unit), ir::constant(rows.dtype(), 0));
+  const Node whole =
+      pad(rows, rows.rank() - 1, simplify(ir::ceil_div(length, unit) * unit), ir::constant(rows.dtype(), 0));
   const bool is_copy = whole != rows || product(under_views(rows).shape()) != product(rows.shape());
   return is_copy ? crop(stored(whole), rows.shape()) : rows;
 }

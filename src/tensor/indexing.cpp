@@ -154,7 +154,8 @@ Tensor scatter(const Tensor& x, const std::vector<Index>& indices, const Tensor&
   if (std::ranges::count(items, ops::IndexItem::Kind::Array, &ops::IndexItem::kind) == 0)
     fail<ValueError>("scatter: none of the indices is a tensor with axes");
   const Node given = ops::convert("scatter", builder.value(values), x.dtype());
-  return builder.tensor(ops::reshape(ops::set_item(indexed, items, given, kOps.at(static_cast<std::size_t>(how))), shape));
+  return builder.tensor(
+      ops::reshape(ops::set_item(indexed, items, given, kOps.at(static_cast<std::size_t>(how))), shape));
 }
 
 }  // namespace pellucid
