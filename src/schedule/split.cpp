@@ -55,7 +55,8 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
   const auto shares = [&](std::int64_t at) { return std::min(wanted, typical(x.shape()[at]) / granule(x, at)); };
   const std::int64_t axis = *std::ranges::max_element(axes, {}, shares);
   // Results that lie side by side in memory are computed a vector at a time.
-  const std::int64_t side_by_side = axes.back() + 1 == x.rank() ? 1 : std::int64_t{4} * target.vector_bytes;
+  const std::int64_t side_by_side =
+      axes.back() + 1 == x.rank() ? 1 : std::max(4 * target.vector_bytes, 4 * target.subgroup);
   const std::int64_t blocks = (results + side_by_side - 1) / side_by_side;
 
   std::int64_t parts =

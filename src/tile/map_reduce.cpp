@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -233,8 +232,26 @@ Plan plan_for_cores(const Rows& rows) {
   return plan;
 }
 
+/// Wide tiles gain most where rows do not start on a line of the cache, but they need the way through shared memory.
+Plan plan_for_squares(const Rows& rows, const Target& target) {
+  const auto with = [&](int most_columns, int stages) {
+    Plan plan{.form = rows.form, .vector = rows.vector, .stages = stages};
+    plan.column_threads = power_of_two(divide_up(typical(rows.column[0]), plan.vector), 1, most_columns);
+    plan.row_threads = std::min(16 * most_columns, target.max_threads) / plan.column_threads;
+    plan.rows = plan.row_threads * plan.vector;
+    plan.columns = plan.column_threads * plan.vector;
+    plan.band = power_of_two(typical(rows.row[0]) / (2 * plan.rows), 1, 16);
+    return plan;
+  };
+  for (const int most_columns : {32, 16}) {
+    if (const Plan staged = with(most_columns, 2); can_stage(staged, rows, target)) return staged;
+  }
+  return with(16, 1);
+}
+
 /// Many threads a block: each holds a few wide loads in flight, and a row that fits stays in registers between passes.
 Plan plan_for_threads(const Rows& rows, const Target& target) {
+  if (rows.form == Form::Transposing) return plan_for_squares(rows, target);
   const int threads = std::min(256, target.max_threads);
   const std::int64_t height = std::max<std::int64_t>(typical(rows.row[0]), 1);
   const std::int64_t stack = std::max<std::int64_t>(typical(product(extents_of(rows.batch))), 1);
@@ -245,11 +262,7 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   // Slots beyond the first are used only once there are threads enough to fill the device.
   const std::int64_t work = stack * vectors * (rows.form == Form::AlongRows ? width : height);
   const int slots = power_of_two(work / full, 1, 4);
-  if (rows.form == Form::Transposing) {
-    plan.column_threads = power_of_two(vectors, 1, 32);
-    plan.row_threads = std::min(2 * threads, target.max_threads) / plan.column_threads;
-    plan.band = power_of_two(height / (2 * plan.row_threads * plan.vector), 1, 32);
-  } else if (rows.form == Form::AlongRows) {
+  if (rows.form == Form::AlongRows) {
     plan.row_threads =
         power_of_two(std::min(vectors, std::max<std::int64_t>(stack * vectors / target.processors / 2, 2)), 1, threads);
     plan.row_threads =
@@ -286,7 +299,6 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
   const Layout step = step_layout(plan);
   plan.rows = step.extent(0);
   plan.columns = step.extent(1);
-  if (rows.form == Form::Transposing && knob("K_STAGE", 0) && can_stage(plan, rows, target)) plan.stages = 2;
   return plan;
 }
 
@@ -298,7 +310,7 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
   if (!threaded) choices = {{&Plan::rows, around(usual.rows)}};
   if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
   if (threaded && usual.form == Form::Transposing)
-    choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {usual.band / 4 + 1}}});
+    choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {std::max(usual.band / 4, 1)}}});
   if (usual.form != Form::Transposing)
     choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
   return vary(usual, choices, [&](Plan& plan) {

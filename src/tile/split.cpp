@@ -59,7 +59,7 @@ double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   const double step =
       plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) + loaded / 16;
   const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
-  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 1400 : 0);
+  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 3000 : 0);
 }
 
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
