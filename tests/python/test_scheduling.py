@@ -141,12 +141,12 @@ def test_the_shares_of_a_product_are_stored_in_the_order_of_its_result(gpu, turn
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((24, 1224), torch.float32), ((140, 1100), torch.float32), ((136, 1160), torch.float16)]
+    ("shape", "dtype"), [((12, 2248), torch.float32), ((140, 1100), torch.float32), ((136, 1160), torch.float16)]
 )
 def test_a_transpose_in_bands_leaves_no_row_out(gpu, shape, dtype):
     (x,) = drawn(shape, dtype=dtype)
     got, launches, _ = launched(lambda x: x.T + 1, *on(gpu, [x]))
-    assert "band=" in launches[0].plan and ("stages=2" in launches[0].plan) == (shape[0] > 24)
+    assert "band=" in launches[0].plan and ("stages=2" in launches[0].plan) == (shape[0] > 12)
     assert_close(got, x.T + 1, 0)
 
 
