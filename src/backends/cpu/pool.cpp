@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/float_environment.h"
@@ -27,6 +28,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpin = std::chrono::microseconds(500);
 // From then on a spinning thread offers its core, in case the thread that it waits for needs one.
 constexpr auto kSpinAlone = std::chrono::microseconds(30);
+// A worker that the system keeps putting on the caller's core leaves it at most this often.
+constexpr auto kBetweenMoves = std::chrono::milliseconds(2);
 constexpr std::size_t kCacheLinePair = 128;
 
 /// Returns false if `ready` is not true by the end of `patience`.
@@ -44,6 +47,16 @@ bool spin_until(const Ready& ready, Clock::duration patience) {
     if (now - start > patience) return false;
     if (now - start > kSpinAlone) sched_yield();
   }
+}
+
+/// Moves this thread to another of the cores that it may use, if there is one for each of `threads`. It may still use
+/// them all afterwards.
+void leave_core(int core, std::size_t threads) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || std::cmp_less(CPU_COUNT(&allowed), threads)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 /// The Local memory of the blocks that one thread runs.
@@ -123,6 +136,7 @@ class Pool {
       for (Lane& lane : lanes_) lane.local.reserve(job.local_bytes);
       local_bytes_ = job.local_bytes;
     }
+    if (const int core = sched_getcpu(); core != callers_core_.load(std::memory_order_relaxed)) callers_core_ = core;
     unfinished_.store(job.blocks, std::memory_order_relaxed);
     const std::int64_t share = job.blocks / count;
     const std::int64_t extra = job.blocks % count;
@@ -169,7 +183,13 @@ class Pool {
   void serve(std::size_t own) {
     Lane& lane = lanes_[own];
     const auto called = [&] { return lane.remaining.load() > 0 || stopping_; };
-    while (!stopping_) {
+    for (Clock::time_point moved; !stopping_;) {
+      // A busy or virtual machine wakes a thread on its waker's core, and takes tens of milliseconds to part them.
+      const int core = sched_getcpu();
+      if (core >= 0 && core == callers_core_.load(std::memory_order_relaxed) && Clock::now() - moved > kBetweenMoves) {
+        leave_core(core, lanes_.size());
+        moved = Clock::now();
+      }
       if (const std::int64_t done = drain(lane, lane); done != 0) {
         finish(own, done, std::min(static_cast<std::size_t>(lane.job.blocks), workers_.size() + 1));
       }
@@ -185,6 +205,7 @@ class Pool {
   std::size_t local_bytes_ = 0;
   std::uint32_t generation_ = fork_generation();
   std::atomic<bool> stopping_{false};
+  std::atomic<int> callers_core_{-1};
   alignas(kCacheLinePair) std::atomic<std::int64_t> unfinished_{0};
 };
 
