@@ -109,7 +109,7 @@ class alignas(64) Shard {
   std::size_t count_ = 0;
 };
 
-using Table = std::array<Shard, 256>;
+using Table = std::array<Shard, 257>;
 
 Table& table() {
   return lasting([] { return Table(); });
@@ -125,7 +125,8 @@ Table& table() {
   pthread_atfork(lock, unlock, unlock);
 }
 
-Shard& shard_of(std::uint64_t hash) { return table()[hash >> 56]; }
+/// Each call makes and drops Buffers. In a shard of their own, that stays in the cache however many other nodes live.
+Shard& shard_of(Op op, std::uint64_t hash) { return op == Op::Buffer ? table().back() : table()[hash >> 56]; }
 
 /// Drops one reference. Returns true if it was the last, and the node has left the table.
 bool drop(Node::Data* node) {
@@ -133,7 +134,7 @@ bool drop(Node::Data* node) {
   while (seen > 1) {
     if (node->references.compare_exchange_weak(seen, seen - 1, std::memory_order_acq_rel)) return false;
   }
-  Shard& shard = shard_of(node->hash);
+  Shard& shard = shard_of(node->op, node->hash);
   const std::lock_guard lock(shard.mutex);
   if (node->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return false;
   shard.erase(node);
@@ -148,7 +149,7 @@ Node::Node(Op op, Type type, Nodes sources, Argument argument) {
   std::visit([&](const auto& value) { hasher.add(value); }, argument);
   const std::uint64_t hash = hasher.value();
 
-  Shard& shard = shard_of(hash);
+  Shard& shard = shard_of(op, hash);
   // A Buffer is nearly always new, and each result of a call is one.
   if (op != Op::Buffer) {
     const std::lock_guard lock(shard.mutex);
