@@ -99,7 +99,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
                            node.as<MmaInfo>().n == issues_[0].as<MmaInfo>().n;
     if ((node.dtype() == DType::Void || node.is(Op::Range)) && !continues) print_issues();
     switch (node.op()) {
-      case Op::Prefetch: print_prefetch(node); return true;
+      case Op::Prefetch: return true;
       case Op::Launch:
         define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
         return true;
@@ -124,12 +124,6 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return is_arithmetic(node.op()) ? print_native(node)
                                         : print_synchronization(node) || print_copy(node) || print_matrix(node);
     }
-  }
-
-  void print_prefetch(const Node& node) {
-    if (node.size() < 3) return;
-    line(R"(if (threadIdx.x == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"({} + {}), {});)",
-         name(node[0]), name(node[1]), input(fmt::format("{} * {}", name(node[2]), size_of(node[0].dtype()))));
   }
 
   void print_atomic(const Node& node) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
@@ -11,9 +10,9 @@ namespace {
 
 using namespace ir;
 
-/// A block finds its own entries as the bits of words, and walks those a byte at a time.
-constexpr int kWordBits = 32;
-constexpr int kByteBits = 8;
+/// The entries that a thread looks through in one round, and those whose loads a block has in flight at once.
+constexpr int kScanned = 32;
+constexpr int kBatch = 8;
 
 /// The row that an entry writes, as far as its low bits go. Null if that cannot be told outside a Map.
 Node row_written(const Node& group) {
@@ -24,42 +23,158 @@ Node row_written(const Node& group) {
                                          : row;
 }
 
-/// Runs `body` for each set bit of the words, in order, with its number.
-void over_bits(Builder& builder, const Node& words, const std::function<void(const Node&)>& body) {
-  builder.loop(words.as<TileInfo>().columns, [&](const Node& number) {
-    const Node word = read(words, 0, number);
-    const auto any_of = [&](const Node& first, int count) {
-      return logical_not(eq(binary(Op::Shr, word, cast(first, DType::UInt32)) & ((1 << count) - 1), 0));
-    };
-    builder.when(logical_not(eq(word, 0)), [&] {
-      builder.loop(kWordBits / kByteBits, [&](const Node& byte) {
-        builder.when(any_of(byte * kByteBits, kByteBits), [&] {
-          builder.loop(kByteBits, [&](const Node& bit) {
-            const Node at = byte * kByteBits + bit;
-            builder.when(any_of(at, 1), [&] { body(number * kWordBits + at); });
-          });
-        });
-      });
-    });
-  });
+Node position_below(const Node& number, int limit) {
+  return minimum(maximum(cast(number, DType::Index), 0), limit - 1);
 }
 
-/// Asks for the run of each operand that starts at `first`, as far as that is whole vectors inside it.
-void prefetch(Builder& builder, const Node& group, const Node& column, const Places& first, int length,
-              const Target& target) {
-  for (const Node& access : accesses_of(group)) {
-    if (!access.is(Op::Load) || !is_contiguous(access, column) || reads_memory(access[0]) || access.size() > 1)
-      continue;
-    const Node offset = simplify(place(access[0][1], first));
-    const int unit = target.vector_bytes / size_of(access.dtype());
-    if (known_divisor(offset) % unit == 0 && length % unit == 0 && known_divisor(column[0]) % length == 0)
-      builder.emit(Op::Prefetch, {access[0][0], offset, index(length)});
+/// Each row belongs to one block, which takes its entries in order. So there are no atomics.
+class Emitter {
+ public:
+  Emitter(const Node& group, Node entry, Node column, const Plan& plan)
+      : store_(group[0]),
+        entry_(std::move(entry)),
+        column_(std::move(column)),
+        plan_(plan),
+        layout_{.slots = {{1, plan.vector, 1}}, .threads = {{1, plan.column_threads, plan.vector}}},
+        builder_({ceil_div(column_[0], plan.columns), index(plan.rows)}) {}
+
+  Node build(const Node& row) {
+    if (plan_.rows == 1) {
+      builder_.loop(entry_[0], [&](const Node& i) {
+        builder_.map(layout_, [&](const Node& /*row*/, const Node& c) { return at(store_, i, c, {}); });
+      });
+    } else {
+      in_rounds(row);
+    }
+    return builder_.finish(kernel_name("scatter", {entry_, column_}), plan_.threads());
   }
-}
+
+ private:
+  [[nodiscard]] Node at(const Node& x, const Node& i, const Node& c, const NodeMap<Node>& values) const {
+    return place(x, {{entry_, i, Edge::Clamped}, {column_, builder_.block()[0] * plan_.columns + c}}, values);
+  }
+
+  [[nodiscard]] Node shared_row(int length) { return builder_.shared(DType::Int32, 1, length, row_major(1, length)); }
+
+  void in_rounds(const Node& row) {
+    const int length = plan_.threads() * kScanned;
+    const Node counts = shared_row(plan_.threads());
+    const Node list = shared_row(length);
+    const Node total = shared_row(1);
+    builder_.loop(ceil_div(entry_[0], length), [&](const Node& round) {
+      list_own_entries(row, round * length, counts, list, total);
+      const Node listed = read(total, 0, 0);
+      const auto each_part = [&](const Node& first, int size, int parts, const std::function<void(const Node&)>& body) {
+        builder_.loop(parts, [&](const Node& part) {
+          builder_.when(lt(cast(first + part * size, DType::Int32), listed), [&] { body(first + part * size); });
+        });
+      };
+      // Most blocks own few entries, and so skip most of the list in long strides.
+      const int stride = std::min(length, 16 * kBatch);
+      each_part(index(0), stride, length / stride, [&](const Node& start) {
+        each_part(start, kBatch, stride / kBatch, [&](const Node& first) {
+          Nodes entries;
+          Nodes present;
+          for (int j = 0; j < kBatch; ++j) {
+            const Node slot = cast(first + j, DType::Int32);
+            entries.push_back(round * length +
+                              position_below(read(list, 0, position_below(minimum(slot, listed - 1), length)), length));
+            present.push_back(lt(slot, listed));
+          }
+          write_batch(entries, present);
+        });
+      });
+      builder_.barrier();
+    });
+  }
+
+  /// Lists, in order and counted from `first`, the entries of a round whose rows are this block's.
+  void list_own_entries(const Node& row, const Node& first, const Node& counts, const Node& list, const Node& total) {
+    const int threads = plan_.threads();
+    const Layout each{.threads = {{1, threads, 1}}};
+    const Node zero = constant(DType::Int32, 0);
+    const Node words = builder_.tabulate(DType::UInt32, each, [&](const Node& /*row*/, const Node& c) {
+      Node word = constant(DType::UInt32, 0);
+      for (int bit = 0; bit < kScanned; ++bit) {
+        const Node i = first + c * kScanned + bit;
+        const Node owner = place(row, {{entry_, i, Edge::Clamped}}) & (plan_.rows - 1);
+        const Node is_own = lt(i, entry_[0]) & eq(owner, cast(builder_.block()[1], DType::Int32));
+        word = word | binary(Op::Shl, cast(is_own, DType::UInt32), constant(DType::UInt32, bit));
+      }
+      return word;
+    });
+    const auto bit_of_word = [&](const Node& c, int bit) {
+      return cast(binary(Op::Shr, read(words, 0, c), constant(DType::UInt32, bit)) & 1, DType::Int32);
+    };
+    builder_.map(each, [&](const Node& /*row*/, const Node& c) {
+      Node count = zero;
+      for (int bit = 0; bit < kScanned; ++bit) count = count + bit_of_word(c, bit);
+      return write(counts, 0, c, count);
+    });
+    builder_.barrier();
+    builder_.map(each, [&](const Node& /*row*/, const Node& c) {
+      Node next = zero;
+      for (int other = 0; other < threads; ++other) next = next + where(lt(other, c), read(counts, 0, other), zero);
+      Nodes stores;
+      for (int bit = 0; bit < kScanned; ++bit) {
+        stores.push_back(write(list, 0, position_below(next, threads * kScanned),
+                               cast(c * kScanned + bit, DType::Int32), eq(bit_of_word(c, bit), 1)));
+        next = next + bit_of_word(c, bit);
+      }
+      stores.push_back(write(total, 0, 0, next, eq(c, threads - 1)));
+      return statement(Op::Group, stores);
+    });
+    builder_.barrier();
+  }
+
+  /// Loads for all entries first. One whose row an earlier one of the batch writes takes that from registers, so the
+  /// entries of a frequent row wait for memory once a batch, and not once each.
+  void write_batch(const Nodes& entries, const Nodes& present) {
+    const Nodes loads = find_all(store_, Op::Load);
+    std::vector<std::vector<std::pair<Node, Node>>> tiles(entries.size());
+    const auto loaded = [&](std::size_t j, const Node& c) {
+      NodeMap<Node> values;
+      for (const auto& [access, tile] : tiles[j])
+        values.emplace(access, read(tile, 0, depends_on(access, column_) ? c : index(0)));
+      return values;
+    };
+    for (const Node& access : loads) {
+      for (std::size_t j = 0; j < entries.size(); ++j) {
+        const Node tile = builder_.tabulate(
+            access.dtype(), depends_on(access, column_) ? layout_ : layout_.reduced(1),
+            [&](const Node& /*row*/, const Node& c) { return at(access, entries[j], c, loaded(j, c)); });
+        tiles[j].emplace_back(access, tile);
+      }
+    }
+    const auto old = std::ranges::find(loads, store_[0][0], [](const Node& access) { return access[0][0]; });
+    Nodes results;
+    for (std::size_t j = 0; j < entries.size(); ++j) {
+      const auto of = [&](const Node& x, std::size_t i, const Node& c) { return at(x, entries[i], c, loaded(i, c)); };
+      results.push_back(builder_.tabulate(store_[1].dtype(), layout_, [&](const Node& /*row*/, const Node& c) {
+        NodeMap<Node> values = loaded(j, c);
+        for (std::size_t i = 0; i < j && old != loads.end(); ++i) {
+          const Node same = of(gate_of(store_), i, c) & eq(of(store_[0][1], i, c), of(store_[0][1], j, c));
+          values[*old] = where(same, read(results[i], 0, c), values[*old]);
+        }
+        return at(store_[1], entries[j], c, values);
+      }));
+      builder_.map(layout_, [&](const Node& /*row*/, const Node& c) {
+        const Node whole = of(store_, j, c);
+        return store(whole[0], read(results[j], 0, c), gate_of(whole) & present[j]);
+      });
+    }
+  }
+
+  Node store_;
+  Node entry_;
+  Node column_;
+  const Plan& plan_;
+  Layout layout_;
+  Builder builder_;
+};
 
 }  // namespace
 
-// Each row belongs to one block, which takes its entries in order. So there are no atomics.
 Tiled scatter(const Node& kernel, const Target& target) {
   Node group = kernel[0];
   Node unused = tuple({});
@@ -67,58 +182,14 @@ Tiled scatter(const Node& kernel, const Target& target) {
   const Node column = join({kernel.sources().begin() + 2, kernel.sources().end()}, 0, group, unused);
   const std::int64_t width = typical(column[0]);
   Plan plan{.form = Form::Scatter, .vector = width > 1 ? vector_width(group, column, target) : 1};
-  const std::int64_t vectors = divide_up(width, plan.vector);
-  plan.column_threads = power_of_two(vectors, 1, std::min(target.max_threads, 64));
+  plan.column_threads = power_of_two(divide_up(width, plan.vector), 1, std::min(target.max_threads, 64));
+  plan.columns = plan.vector * plan.column_threads;
   const Node row = row_written(group);
   if (target.max_threads > 1 && row) {
-    plan.column_slots = static_cast<int>(std::clamp<std::int64_t>(divide_up(vectors, plan.column_threads), 1, 4));
-    const std::int64_t across =
-        std::max<std::int64_t>(divide_up(vectors, std::int64_t{plan.column_threads} * plan.column_slots), 1);
-    plan.rows = power_of_two(std::min(typical(entry[0]) / 16, 2 * target.processors / across), 1, 1024);
+    const std::int64_t across = std::max<std::int64_t>(divide_up(width, plan.columns), 1);
+    plan.rows = power_of_two(std::min(typical(entry[0]) / 16, 4 * target.processors / across), 1, 1024);
   }
-  const Layout layout{.slots = {{1, plan.vector, 1}, {1, plan.column_slots, plan.vector * plan.column_threads}},
-                      .threads = {{1, plan.column_threads, plan.vector}}};
-  plan.columns = layout.extent(1);
-
-  Builder builder({ceil_div(column[0], plan.columns), index(plan.rows)});
-  const auto write_entry = [&](const Node& i) {
-    builder.map(layout, [&](const Node& /*row*/, const Node& c) {
-      return place(group, {{entry, i, Edge::Clamped}, {column, builder.block()[0] * plan.columns + c}});
-    });
-  };
-  const auto is_own = [&](const Node& i) {
-    return eq(place(row, {{entry, i, Edge::Clamped}}) & (plan.rows - 1), cast(builder.block()[1], DType::Int32));
-  };
-  if (plan.rows == 1) {
-    builder.loop(entry[0], write_entry);
-  } else {
-    const int threads = plan.threads();
-    const Node words = builder.shared(DType::UInt32, 1, threads, row_major(1, threads));
-    builder.loop(ceil_div(entry[0], threads * kWordBits), [&](const Node& round) {
-      const Node first = round * (threads * kWordBits);
-      builder.map({.threads = {{1, threads, 1}}}, [&](const Node& /*row*/, const Node& c) {
-        Node word = constant(DType::UInt32, 0);
-        for (int bit = 0; bit < kWordBits; ++bit) {
-          const Node i = first + c * kWordBits + bit;
-          word = word | where(lt(i, entry[0]) & is_own(i), constant(DType::UInt32, std::int64_t{1} << bit),
-                              constant(DType::UInt32, 0));
-        }
-        return write(words, 0, c, word);
-      });
-      builder.barrier();
-      // The entries of a frequent row wait for each other, so none should also wait for memory.
-      if (target.copy_engine) {
-        over_bits(builder, words, [&](const Node& i) {
-          const Places start{{entry, first + i, Edge::Clamped},
-                             {column, builder.block()[0] * plan.columns, Edge::Inside}};
-          prefetch(builder, group, column, start, plan.columns, target);
-        });
-      }
-      over_bits(builder, words, [&](const Node& i) { write_entry(first + i); });
-      builder.barrier();
-    });
-  }
-  return {.grid = builder.finish(kernel_name("scatter", {entry, column}), plan.threads()), .plan = plan};
+  return {.grid = Emitter(group, entry, column, plan).build(row), .plan = plan};
 }
 
 }  // namespace pellucid::tile

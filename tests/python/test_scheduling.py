@@ -118,10 +118,10 @@ def test_an_epilogue_runs_among_the_products_of_the_next_tile(gpu, depth, residu
 
 def test_the_blocks_of_a_scatter_each_find_their_own_entries(gpu):
     table, slope = drawn((50, 8), (2100, 8))
-    ids = torch.arange(2100) ** 2 % 50
+    ids = torch.arange(2100) ** 2 % 50 - torch.arange(2100) % 3 // 2 * 50
     gradient = pel.grad(lambda table, ids, slope: pel.sum(table[ids] * slope))
     got = gradient(*on(gpu, [table, ids, slope.round()]))
-    assert_close(got, torch.zeros_like(table).index_add(0, ids, slope.round()), 0)
+    assert_close(got, torch.zeros_like(table).index_add(0, ids % 50, slope.round()), 0)
 
 
 @pytest.mark.parametrize("turns", [0, 1, 2])

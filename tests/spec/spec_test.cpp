@@ -89,7 +89,7 @@ const std::vector<Pair> kShared{
     {"group (%store)", "group (%f)"},
     {"block (%group)", "block (%f)"},
     {"barrier {scope block}", "barrier"},
-    {"prefetch (%p, %i, 4)", "prefetch (%at, %i)"},
+    {"prefetch (%p, %i)", "prefetch (%at, %i)"},
     {"mma_issue (%in_register, %in_local, %in_local, true) {mma m=64 n=8 k=16}",
      "mma_issue (%in_local, %in_local, %in_local, true) {mma m=64 n=8 k=16}"},
 };
