@@ -16,7 +16,7 @@ using namespace ir;
 /// What a thread of a matrix group has for sums and loaded values, beside its addresses, and beside those and a
 /// piece of an epilogue.
 constexpr int kTileRegisters = 192;
-constexpr int kRegistersBesidePiece = 208;
+constexpr int kRegistersBesidePiece = 200;
 /// A piece of an epilogue that takes about as long as a step of the next tile, and the steps that its loads need.
 constexpr int kPieceColumns = 32;
 constexpr int kStepsToLoad = 2;

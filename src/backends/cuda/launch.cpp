@@ -4,7 +4,6 @@
 
 #include "base/fail.h"
 #include "base/join.h"
-#include "base/knob.h"
 #include "device/formulas.h"
 #include "ir/windows.h"
 #include "render/render.h"
@@ -177,7 +176,7 @@ class Kernel final : public LoadedKernel {
     const auto encode_by = [&](const auto& function, auto... shape) {
       return function.pointer(&map, map_type(view.element_bytes), static_cast<std::uint32_t>(rank), start,
                               extents.data(), &strides[1], shape..., steps.data(), kInterleaveNone,
-                              map_swizzle(view.info.swizzle), knob("K_PROMO", kPromote128), kFillZeros);
+                              map_swizzle(view.info.swizzle), kPromote128, kFillZeros);
     };
     // How far the first and the last window start from the two ends of the width, and of the height.
     std::array<int, 2> lower{};
