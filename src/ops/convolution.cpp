@@ -233,6 +233,25 @@ Node over_kernel(Op op, const Node& windows) {
   return reshape(reduce(op, windows, axes), {windows.shape().begin(), windows.shape().begin() + kept});
 }
 
+/// Reduces a function of windows of one shape. Small ones are written out term by term, which makes it elementwise.
+template <class Function>
+Node along_terms(Op op, const Nodes& windows, const Function& function) {
+  constexpr std::int64_t kMostTerms = 16;
+  const Nodes& whole = windows.front().shape();
+  const int kept = (windows.front().rank() + kFirstSpatial) / 2;
+  const Nodes shape(whole.begin(), whole.begin() + kept);
+  const Node count = ir::product({whole.begin() + kept, whole.end()});
+  if (!count.is(Op::Const) || count.number() > kMostTerms) return over_kernel(op, function(windows));
+  Node total;
+  for (std::int64_t i = 0; i < count.number(); ++i) {
+    Nodes terms;
+    for (const Node& each : windows)
+      terms.push_back(reshape(slice_axis(reshape(each, joined(shape, {count})), kept, index(i), index(1)), shape));
+    total = total ? ir::binary(op, total, function(terms)) : function(terms);
+  }
+  return total;
+}
+
 /// Reduces each window of a wide `x`.
 Node pool(Op op, const Node& x, const Sweeps& sweeps) {
   return over_kernel(op, pooling_windows(x, sweeps, ir::identity_of(op, x.dtype())));
@@ -319,12 +338,15 @@ Node max_pool_gradient(const Node& call, const Node& seed) {
     own_place = own_place * radix + (iota(seeds.shape(), kFirstSpatial + i) + sweep.before) % sweep.stride +
                 (simplify(holders[i].kernel - 1) - iota(seeds.shape(), x.rank() + i)) * sweep.stride;
   }
-  const Node peaks = broadcast_to("pool", reshape(call, joined(call.shape(), Nodes(axes, index(1)))), windows.shape());
-  const Node places = ir::cast(place, DType::Int32);
-  const Node first =
-      over_kernel(Op::Min, ir::where(ir::eq(windows, peaks) | isnan(windows), places, like(places, INT32_MAX)));
-  const Node chosen = ir::eq(of_holders(first, -1), ir::cast(own_place, DType::Int32));
-  return over_kernel(Op::Add, ir::where(chosen, seeds, like(seeds, 0)));
+  const Node peak = along_terms(Op::Max, {windows}, [](const Nodes& in) { return in[0]; });
+  const Node peaks = broadcast_to("pool", reshape(peak, joined(peak.shape(), Nodes(axes, index(1)))), windows.shape());
+  const Node first = along_terms(Op::Min, {windows, peaks, place}, [](const Nodes& in) {
+    const Node places = ir::cast(in[2], DType::Int32);
+    return ir::where(ir::eq(in[0], in[1]) | isnan(in[0]), places, like(places, INT32_MAX));
+  });
+  return along_terms(Op::Add, {seeds, of_holders(first, -1), own_place}, [](const Nodes& in) {
+    return ir::where(ir::eq(in[1], ir::cast(in[2], DType::Int32)), in[0], like(in[0], 0));
+  });
 }
 
 Node average_pool(std::string_view op, const Node& x, const Pooling& pooling) {

@@ -91,7 +91,7 @@ def test_a_pad_of_zeros_joins_the_convolution_after_it(fill):
 
 
 @pytest.mark.parametrize(
-    "window", [(3, 2, 1, 1), (2, 3, 0, 1), ((3, 2), (1, 2), 1, (2, 3)), (2, 2, 0, 1), (1, 1, 0, 1)]
+    "window", [(3, 2, 1, 1), (2, 3, 0, 1), ((3, 2), (1, 2), 1, (2, 3)), (5, 1, 2, 1), (2, 2, 0, 1), (1, 1, 0, 1)]
 )
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_the_gradient_of_max_pooling_goes_to_the_first_maximum_and_stores_no_windows(window, ceil_mode):

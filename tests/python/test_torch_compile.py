@@ -134,6 +134,11 @@ def test_a_loss_stores_nothing_as_large_as_its_logits_but_their_gradient(where, 
     assert sum(launch.bytes for launch in profile) < 3.5 * logits.nbytes
 
 
+def test_a_large_product_with_rows_of_odd_length(where):
+    a, b, bias = (torch.randint(-2, 3, shape, device=where).bfloat16() for shape in [(1024, 16), (1025, 16), (1025,)])
+    check(lambda a, b, bias: [a @ b.T, F.linear(a, b, bias)], a, b, bias)
+
+
 def test_volumes_distances_and_tensors_without_axes_match(where):
     def function(x, w, one, n):
         volumes = [F.conv3d(x, w, stride=(2, 1, 1), padding=1), F.conv_transpose3d(x, w, dilation=(2, 1, 1))]

@@ -50,12 +50,13 @@ def lowers(names: str, *, view: bool = False) -> Callable[[Function], Function]:
     return register
 
 
+def typical(size: Any) -> int:
+    """The value that one of PyTorch's sizes had when the graph was traced."""
+    return (size.node.hint or 0) if isinstance(size, SYMBOLIC) else size
+
+
 def stride_order(example: torch.Tensor) -> list[int]:
     """The axes from the greatest stride to the least. Empty if that is their own order."""
-
-    def typical(size: Any) -> int:
-        return (size.node.hint or 0) if isinstance(size, SYMBOLIC) else size
-
     strides = [typical(stride) for stride in example.stride()]
     moving = [stride for stride, extent in zip(strides, example.shape, strict=True) if typical(extent) != 1]
     if moving == sorted(moving, reverse=True):

@@ -8,17 +8,31 @@ from typing import Any, TypeAlias
 
 import pellucid as pel
 from pellucid._core import Tensor
-from pellucid._torch.lowering import Call, cast, lowers, pull_back, same, wide
+from pellucid._torch.lowering import Call, cast, lowers, pull_back, same, typical, wide
 from pellucid._torch.sizes import Unsupported
 
 Ints = Sequence[int]
 Maybe: TypeAlias = Tensor | None
 Results = tuple[Maybe, ...]
 
+_MANY = 1024
+
+
+def _linear(call: Call, a: Tensor, b: Tensor, bias: Maybe) -> Tensor:
+    """A GPU writes 16-bit rows of odd length so slowly that it is better to write longer ones, and copy from those."""
+    count = b.shape[1]
+    is_odd = isinstance(count, int) and count % 2 == 1 and count > _MANY
+    # With few rows, copying the weight would cost more than it saves.
+    if not (is_odd and call.device != "CPU" and wide(a) is not a and typical(call.node.meta["val"].shape[0]) >= _MANY):
+        return a @ b if bias is None else pel.nn.linear(a, b.T, bias)
+    extra = (0, -count % 8)
+    weight = pel.pad(b.T, [extra, (0, 0)])
+    return pel.nn.linear(a, weight, None if bias is None else pel.pad(bias, [extra]))[:, :count]
+
 
 @lowers("mm bmm mv dot")
-def _matmul(_call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return _linear(call, a, b, None) if a.ndim == b.ndim == 2 else a @ b
 
 
 @lowers("addmm baddbmm addmv")
@@ -27,7 +41,7 @@ def _add_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1
         beta, alpha = int(beta), int(alpha)
     if beta == 1 and alpha == 1:
         is_linear = b.ndim == 2 and bias.ndim == 1 and same(bias.shape[0], b.shape[1])
-        return pel.nn.linear(a, b.T, bias) if is_linear else a @ b + bias
+        return _linear(call, a, b, bias) if is_linear else a @ b + bias
     return (a @ b) * alpha + (bias * beta if beta != 0 else 0)
 
 
