@@ -92,7 +92,7 @@ bool Fragments::takes(const Node& node) const {
 Node Fragments::lower(const Node& node, Nodes between) {
   if (node.is(Op::Mma)) return multiply(node, between);
   if (node.is(Op::Unpack)) {
-    between.push_back(unpack(node));
+    between.push_back(of(node[1]).row->opaque ? unpack(node) : gather(node));
   } else if (node[0].size() == 1 && node[0][0].size() == 2 && node[0][0][1].is(Op::Const)) {
     between.push_back(fill(of(filled_by(node)), node[0][0][1]));
   } else {
@@ -236,6 +236,33 @@ Nodes Fragments::load(const MatrixRow& row, const Side& side, int k, Nodes& step
     steps.push_back(store(address(held, word), vector_of(values)));
   }
   return places;
+}
+
+/// Four threads transpose their pairs of four fragments, by one exchange for each bit of their number.
+Node Fragments::gather(const Node& node) {
+  const Layout& from = layout_of(node[1]);
+  const Layout& to = layout_of(node[0]);
+  const Node source = context_.storage.of(node[1]);
+  const Node result = context_.storage.of(node[0]);
+  Nodes stores;
+  for (int slot = 0; slot < from.slot_count(); ++slot) {
+    const int row = from.coordinate(0, slot, 0);
+    const int column = from.coordinate(1, slot, 0);
+    if (column % 32 >= 8) continue;
+    Nodes values;
+    for (int i = 0; i < 4; ++i) values.push_back(ir::load(address(source, from.slot_of({row, column + 8 * i}))));
+    for (const int bit : {1, 2}) {
+      const Node lower = eq(context_.thread / bit % 2, 0);
+      for (const int i : {0, 3 - bit}) {
+        const Node sent = where(lower, values[i + bit], values[i]);
+        const Node received(Op::Exchange, sent.type(), {sent}, std::int64_t{bit});
+        values[i] = where(lower, values[i], received);
+        values[i + bit] = where(lower, received, values[i + bit]);
+      }
+    }
+    for (int i = 0; i < 4; ++i) stores.push_back(store(address(result, to.slot_of({row, column + 2 * i})), values[i]));
+  }
+  return statement(Op::Group, stores);
 }
 
 /// Each subgroup passes its fragments through a room of its own, one at a time.

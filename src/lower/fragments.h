@@ -56,6 +56,7 @@ class Fragments {
   Node multiply(const Node& node, const Nodes& between);
   /// Adds the loads of the fragments at `k` to `steps`, and returns where they are.
   Nodes load(const MatrixRow& row, const Side& side, int k, Nodes& steps);
+  Node gather(const Node& node);
   Node unpack(const Node& node);
 
   const Context& context_;

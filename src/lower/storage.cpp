@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "pellucid/ir/build.h"
+#include "pellucid/symbolic/linear.h"
+#include "pellucid/symbolic/simplify.h"
 
 namespace pellucid::lower {
 
@@ -63,8 +65,21 @@ Node Storage::swizzle(const Node& address) const {
   const int chunk = 16 / size_of(address.dtype());
   const int chunks = found->second / 16;
   const Node& offset = address[1];
-  const Node position = offset / chunk % chunks;
-  return ir::address(address[0], offset + ((position ^ offset / (8 * chunk) % chunks) - position) * chunk);
+  const auto swizzled = [&](const Node& at) {
+    const Node position = at / chunk % chunks;
+    return at + ((position ^ at / (8 * chunk) % chunks) - position) * chunk;
+  };
+  // A constant step along the row that never carries is applied last, so that all steps share one register.
+  // The few accesses that threads make beside a copy engine have no need of that.
+  const std::int64_t step = Linear::of(offset).constant % (chunks * chunk) / chunk;
+  if (step > 0 && !target_.copy_engine) {
+    const std::int64_t lines = Linear::of(offset).constant / (8 * chunks * chunk) * (8 * chunks * chunk);
+    const Node rest = simplify(offset - index(step * chunk + lines));
+    if (simplify(rest / chunk % chunks).max() < (step & -step))
+      return ir::address(address[0],
+                         (simplify(swizzled(rest) / chunk) ^ index(step)) * chunk + rest % chunk + index(lines));
+  }
+  return ir::address(address[0], swizzled(offset));
 }
 
 Node thread_number(int threads) {

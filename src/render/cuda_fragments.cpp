@@ -1,7 +1,6 @@
 #include "render/cuda_fragments.h"
 
 #include "base/fail.h"
-#include "base/knob.h"
 #include "pellucid/target/tables.h"
 
 namespace pellucid::render {
@@ -42,7 +41,6 @@ struct Displaced {
   explicit Displaced(const Node& address) : base(address[1]) {
     constexpr std::int64_t kFarthest = std::int64_t{1} << 20;
     if (!base.is(Op::Add) || !base[1].is(Op::Const) || base[1].number() < 0 || base[1].number() > kFarthest) return;
-    if (!knob("DISPLACE", 1)) return;
     bytes = base[1].number() * size_of(address.dtype());
     base = Node(base[0]);
   }

@@ -1,5 +1,6 @@
 #include "base/lasting.h"
 #include "ir/windows.h"
+#include "layout/gathered.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
 
@@ -40,8 +41,10 @@ bool unpacks(const Node& n) {
   if (!is_void(n) || !takes(n, {is_tile, is_tile}) || n[0].dtype() != n[1].dtype()) return false;
   const auto& to = n[0].as<TileInfo>();
   const auto& from = n[1].as<TileInfo>();
-  return to.space == Space::Registers && from.space == Space::Fragments && to.layout == from.layout &&
-         extents_of(n[0]) == extents_of(n[1]);
+  const bool layouts = from.space == Space::Fragments
+                           ? to.layout == from.layout
+                           : from.space == Space::Registers && to.layout == gathered(from.layout);
+  return to.space == Space::Registers && layouts && extents_of(n[0]) == extents_of(n[1]);
 }
 
 Rules structure_rules() {
@@ -85,7 +88,8 @@ Rules tile_rules() {
               [](const Node& n) { return copies(n, Space::Shared) && has_number(n, 1); }),
       require("a copy out writes a register tile to a view of its type", {Op::CopyOut},
               [](const Node& n) { return copies(n, Space::Registers) && !sweeps_of(n[1]); }),
-      require("fragments are unpacked into a register tile of their type and layout", {Op::Unpack}, unpacks),
+      require("fragments are unpacked into a register tile of their type and layout, or gathered", {Op::Unpack},
+              unpacks),
       require("a wait for products names tiles", {Op::MmaWait},
               [](const Node& n) { return is_void(n) && has_number(n, 0) && takes(n, {}, is_tile); }),
   };

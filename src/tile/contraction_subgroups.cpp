@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <array>
 
-#include "base/knob.h"
+#include "layout/gathered.h"
+#include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "pellucid/target/tables.h"
 #include "symbolic/coordinates.h"
+#include "tile/axes.h"
 #include "tile/contraction.h"
 #include "tile/results.h"
 #include "tile/staging.h"
@@ -43,8 +45,8 @@ class Chooser {
       : product_(product),
         row_(row),
         target_(target),
-        a_(product.a, product.m, product.k, target, Rows::Swizzled),
-        b_(product.b, product.n, product.k, target, Rows::Swizzled),
+        a_(product.a, product.m, product.k, target),
+        b_(product.b, product.n, product.k, target),
         copied_(target.async_copies && a_.is_plain() && b_.is_plain()) {}
 
   /// Every plan that fits, best first.
@@ -52,7 +54,7 @@ class Chooser {
     Plans plans;
     for (const Split& split : kSplits) {
       for (int depth = 4 * row_.k; depth >= row_.k; depth /= 2) {
-        for (const auto& [stages, ahead] : {std::pair(3, 0), {4, 0}, {2, 0}, {1, 1}, {1, 0}}) {
+        for (const auto& [stages, ahead] : {std::pair(4, 0), {3, 0}, {2, 0}, {1, 1}, {1, 0}}) {
           const Plan plan{.form = Form::Resident,
                           .instruction = row_.name,
                           .rows = split.rows,
@@ -64,7 +66,7 @@ class Chooser {
                           .column_slots = split.columns / split.column_subgroups / row_.n,
                           .stages = stages,
                           .ahead = ahead,
-                          .band = knob("BAND", 8)};
+                          .band = 8};
           if (fits(plan)) plans.push_back(plan);
         }
       }
@@ -114,6 +116,8 @@ class Chooser {
     const std::int64_t blocks = divide_up(tiles, target_.processors);
     double step = plan.depth * (area + loads) + kBarrier;
     if (target_.async_copies) {
+      // A step's last products run during the next barrier, and a large tile has enough of them to hide it.
+      if (copied_ && plan.depth > row_.k) step -= std::min(kBarrier, 2 * area);
       step *= plan.stages == 1 ? 1.5 : (plan.stages == 2 && copied_ ? 1.15 : 1);
     } else {
       // Only other blocks on the same processor hide the wait for a step's loads.
@@ -125,7 +129,7 @@ class Chooser {
       step = std::max(step, alone / static_cast<double>(std::clamp<std::int64_t>(blocks, 1, resident))) +
              plan.ahead * kBarrier;
     }
-    return (step * steps + kResult * area) * static_cast<double>(blocks);
+    return (plan.depth * loads + step * steps + kResult * area) * static_cast<double>(blocks);
   }
 
   const Contraction& product_;
@@ -136,20 +140,31 @@ class Chooser {
   bool copied_;  ///< Both operands reach shared memory in the background.
 };
 
+/// Pairs of narrow results would fill only parts of memory's sectors, so threads first gather vectors of eight.
+Layout results_layout(const Contraction& product, const Layout& sums, const MatrixRow& row) {
+  const auto gains = [&](const Node& output) {
+    return size_of(output[1].dtype()) < 4 && is_contiguous(output, product.n);
+  };
+  const bool gathers = !row.opaque && size_of(row.accumulator) == 4 && known_divisor(product.n[0]) % 8 == 0 &&
+                       std::ranges::any_of(product.group.sources(), gains);
+  return gathers ? gathered(sums).value_or(sums) : sums;
+}
+
 Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, const Target& target) {
   const TileGrid tiles(product, plan);
   Builder builder({tiles.units});
   const TileGrid::Position at = tiles.locate(builder.block()[0], index(0));
 
-  const StagedOperand a(product.a, product.m, product.k, target, Rows::Swizzled);
-  const StagedOperand b(product.b, product.n, product.k, target, Rows::Swizzled);
+  const StagedOperand a(product.a, product.m, product.k, target);
+  const StagedOperand b(product.b, product.n, product.k, target);
   const Node ring = builder.ring(plan.stages + plan.ahead);
   const Node a_tile = a.make_tile(builder, plan.rows, plan.depth, plan.ahead == 0 ? ring : Node());
   const Node b_tile = b.make_tile(builder, plan.columns, plan.depth, plan.ahead == 0 ? ring : Node());
   const Layout layout =
       subgroups_layout(row, plan.rows, plan.columns, plan.row_threads, plan.column_threads / row.threads);
-  const Node sums = builder.registers(row.accumulator, layout);
-  const Node accumulator = row.opaque ? builder.fragments(row.accumulator, layout) : sums;
+  const Node sums = builder.registers(row.accumulator, results_layout(product, layout, row));
+  Node accumulator = row.opaque ? builder.fragments(row.accumulator, layout) : sums;
+  if (layout_of(sums) != layout) accumulator = builder.registers(row.accumulator, layout);
 
   builder.fill(accumulator, constant(row.accumulator, 0));
   builder.loop(ceil_div(product.k[0], plan.depth), [&](const Node& step) {
@@ -162,9 +177,9 @@ Node emit(const Contraction& product, const Plan& plan, const MatrixRow& row, co
                  MmaInfo{row.name, plan.rows, plan.columns, plan.depth, a.transposed(), b.transposed()});
     builder.emit(Op::Release, {ring});
   });
-  if (row.opaque) builder.emit(Op::Unpack, {sums, accumulator});
+  if (sums != accumulator) builder.emit(Op::Unpack, {sums, accumulator});
   write_results(builder, product.group, at.batch, corner(product.m, at.row, plan.rows),
-                corner(product.n, at.column, plan.columns), layout, product.result,
+                corner(product.n, at.column, plan.columns), layout_of(sums), product.result,
                 [&](const Node& r, const Node& c) { return cast(read(sums, r, c), product.result.dtype()); }, {});
   return builder.finish(product.name(), plan.threads());
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/knob.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
@@ -76,8 +75,8 @@ StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k
       transposed_(contiguous_bytes(value, outer) > contiguous_bytes(value, k)),
       plain_(unwidened(value).is(Op::Load) && depends_on(unwidened(value)[0], k)),
       vector_(widest_vector(value, transposed_ ? outer : k, target.vector_bytes / size_of(dtype_))),
-      swizzles_(knob("SWIZZLE", rows == Rows::Swizzled) && target.matrix_loads && (!transposed_ || is_half(dtype_))),
-      alignment_(rows == Rows::Swizzled && target.matrix_loads ? kSwizzleAlignment : kRowAlignment) {}
+      swizzles_(rows == Rows::Swizzled && target.matrix_loads && (!transposed_ || is_half(dtype_))),
+      alignment_(target.matrix_loads ? kSwizzleAlignment : kRowAlignment) {}
 
 // Either way the eight rows of a fragment load hit every bank. A swizzle also keeps each line of a background copy
 // whole.

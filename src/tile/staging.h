@@ -24,7 +24,7 @@ enum class Rows : std::uint8_t {
 /// An operand as a matrix of [outer, k].
 class StagedOperand {
  public:
-  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows = Rows::Padded);
+  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows = Rows::Swizzled);
 
   /// Whether its elements lie side by side along `outer`. Its tiles are then [k, outer].
   [[nodiscard]] bool transposed() const { return transposed_; }

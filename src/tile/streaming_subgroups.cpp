@@ -104,11 +104,14 @@ std::optional<Tiled> stream_on_subgroups(const Attention& attention, const Matri
   for (const Node& operand : {attention.q, attention.k, attention.v}) {
     if (storage_type(operand) != row.operand) return std::nullopt;
   }
-  const Operands operands{{attention.q, attention.query, attention.depth, target},
-                          {attention.k, attention.key, attention.depth, target},
-                          {attention.v, attention.width, attention.key, target},
-                          in_whole_fragments(attention.depth, row),
-                          in_whole_fragments(attention.width, row)};
+  const int width = in_whole_fragments(attention.width, row);
+  // A swizzle speeds up copies and takes registers. The queries are copied only once, and wide sums leave few to spare.
+  const Operands operands{
+      {attention.q, attention.query, attention.depth, target, Rows::Padded},
+      {attention.k, attention.key, attention.depth, target},
+      {attention.v, attention.width, attention.key, target, width > 64 ? Rows::Padded : Rows::Swizzled},
+      in_whole_fragments(attention.depth, row),
+      width};
   const Plans plans = plans_for(attention, operands, row, target);
   if (plans.empty()) return std::nullopt;
   const Plan plan = planner.choose(plans.front(), [&] { return Plans(plans); });

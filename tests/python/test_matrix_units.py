@@ -177,6 +177,17 @@ def test_a_deep_product_is_split_and_keeps_its_epilogue(any_unit):
     assert decided("split", ours) or any_unit == "CUDA"
 
 
+def test_whole_vectors_of_narrow_results_meet_their_own_bias_and_residual(nvidia):
+    def ours(x, w, bias, rest):
+        return pel.nn.linear(x, w, bias) + rest
+
+    def theirs(x, w, bias, rest):
+        return F.linear(x, w, bias) + rest
+
+    # Enough tiles that each subgroup gets four fragments side by side, and edges on both axes.
+    check(nvidia, "bfloat16", ours, theirs, (9, 122, 32), (488, 32), (488,), (9, 122, 488))
+
+
 def test_two_results_leave_one_product(unit):
     def ours(x, w, rest):
         hidden = pel.nn.linear(x, w)
