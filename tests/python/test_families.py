@@ -270,3 +270,10 @@ def test_functions_are_within_three_units_in_the_last_place(target, name):
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert (np.abs(got[finite] - exact.numpy()[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 3
+
+
+def test_rows_at_computed_positions_are_not_prefetched():
+    [table] = draw("float32", (64, 768))
+    rows = pel.jit(lambda x: pel.nn.layer_norm(x[pel.arange(48, device="cpu") + 3]))
+    want = F.layer_norm(table[3:51].double(), (768,))
+    np.testing.assert_allclose(rows(pel.asarray(table, device="cpu")).numpy(), want, atol=2e-5)
