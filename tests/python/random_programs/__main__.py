@@ -35,7 +35,9 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="after which no batch is begun")
-    parser.add_argument("--shrink", type=float, default=30, help="seconds for shrinking one failure")
+    parser.add_argument(
+        "--shrink", type=float, default=30, help="seconds to shrink a failure, and to end the last batch"
+    )
     arguments = parser.parse_args()
     # No program is run twice, so its kernels would only push others out of the cache.
     os.environ.setdefault("PELLUCID_CACHE_MB", "0")
@@ -60,8 +62,8 @@ def main() -> int:
 
     for _ in range(arguments.workers):
         start_worker()
-    while busy:
-        for connection in multiprocessing.connection.wait(list(busy)):
+    while busy and time.monotonic() < end + arguments.shrink:
+        for connection in multiprocessing.connection.wait(list(busy), timeout=0.5):
             seeds = busy.pop(connection)
             try:
                 tally += connection.recv()
@@ -71,6 +73,8 @@ def main() -> int:
                 tally["failed"] += 1
         for _ in range(arguments.workers - len(busy) if waiting and time.monotonic() < end else 0):
             start_worker()
+    if busy:
+        print(f"Time ran out during the batches from the seeds {sorted(seeds.start for seeds in busy.values())}.")
     seconds = time.monotonic() - start
     print(
         f"{tally['programs']} programs from seed {arguments.first} on {arguments.device} in {seconds:.0f} s:"
