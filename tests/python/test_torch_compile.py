@@ -331,6 +331,14 @@ def test_transformers_train_with_one_graph_for_all_lengths(where, kind):
     assert left_to_pytorch() == []
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "llama"])
+def test_transformers_infer(where, kind):
+    model, ids = _language_model(kind).to(where).eval(), torch.randint(96, (2, 16), device=where)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model)(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-5)
+    assert left_to_pytorch() == []
+
+
 def test_resnet_trains_and_infers(where):
     resnet = pytest.importorskip("torchvision.models.resnet")
     theirs = resnet.resnet18(num_classes=5)
