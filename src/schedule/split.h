@@ -9,10 +9,10 @@
 /// Each function returns its node if that would not pay. Nothing is added in an order that varies.
 namespace pellucid::schedule {
 
-ir::Node split_reduction(const ir::Node& reduce, const Target& target, Prepared& notes);
+ir::Node split_reduction(const ir::Node& node, const Target& target, Prepared& notes);
 
 /// `factors` are those of the product before they are widened, and `varying` the axes along which each differs.
-ir::Node split_product(const ir::Node& reduce, const ir::Nodes& factors, const std::array<AxisSet, 2>& varying,
+ir::Node split_product(const ir::Node& node, const ir::Nodes& factors, const std::array<AxisSet, 2>& varying,
                        const Target& target, Prepared& notes);
 
 /// A Permute of a split product, as the sum of shares that are stored in its order. The product's kernel can write any

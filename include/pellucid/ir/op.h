@@ -67,8 +67,8 @@ enum class Op : std::uint8_t {
             ///< or combined with it (Add, Mul, Max, Min), in the order of i.
   Call,     ///< (definition, arguments...) {name}. Has the value of its definition. The name may select a schedule.
   Custom,   ///< (scalars Tuple, tensors...) {text of a Grid}. Runs a user's kernel on copies of the tensors, which are
-            ///< its
-            ///< Params by slot. Its Symbol "scalar i" stands for item i of the Tuple. It has no value.
+            ///< its Params by slot. Its Symbol "scalar i" stands for item i of the Tuple, so one text serves all
+            ///< values. The node has no value.
   Output,   ///< (Custom) {slot}: the tensor of that slot as the kernel left it.
 
   // ---- Tensor stage: placement. compile() takes the part of a graph that lies on one device, so it refuses these.
@@ -118,7 +118,7 @@ enum class Op : std::uint8_t {
   CopyOut,  ///< (Tile, View, origin Tuple). Writes a register tile to the view, except outside its extents.
   Mma,      ///< (accumulator Tile, a Tile, b Tile, accumulate) {MmaInfo}: accumulator = a b, plus itself if
             ///< `accumulate`. It may run in the background until an MmaWait.
-  Unpack,   ///< (register Tile, Tile of fragments). Copies the second to the first, which has the same layout.
+  Unpack,   ///< (register Tile, accumulator Tile). Copies the second to the first, in its layout or gathered() from it.
   Ring,     ///< {RingInfo}. A queue from the statements that fill tiles to those that use them.
   Produce,  ///< (Ring, body). The body fills the ring's tiles for one step. Pipelining runs it ahead of the rest.
   Consume,  ///< (Ring). From here on, the ring's tiles are those of its next step.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "base/knob.h"
 #include "base/float_environment.h"
 #include "device/group_backend.h"
 #include "pellucid/base/threads.h"
@@ -28,7 +27,6 @@ class Kernel final : public LoadedKernel {
       : admitted_(std::move(admitted)), target_(&target), mode_(mode) {}
 
   void launch(const KernelCall& call) const override {
-    if (knob("K_NOOP", 0)) return;
     std::vector<Memory> buffers;
     for (std::size_t i = 0; i < call.buffers.size(); ++i) {
       buffers.push_back({.bytes = {static_cast<std::byte*>(call.buffers[i]), call.bytes[i]}});
