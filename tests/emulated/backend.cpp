@@ -115,8 +115,8 @@ class Emulated final : public Backend, private Renderer {
   explicit Emulated(std::string_view target)
       : target_(target_named(target)), metal_(target_.language == Language::Metal) {
     if (metal_) {
-      compiler_ = {required({"c++"}, "g++"),   "-xc++", "-std=c++17", "-O0", "-U_FORTIFY_SOURCE", "-Wno-attributes",
-                   "-I", PELLUCID_METAL_HEADERS};
+      compiler_ = {required({"c++"}, "g++"), "-xc++",           "-std=c++17", "-O0",
+                   "-U_FORTIFY_SOURCE",      "-Wno-attributes", "-I",         PELLUCID_METAL_HEADERS};
     } else {
       compiler_ = {required({"aarch64-linux-gnu-gcc", "aarch64-conda-linux-gnu-gcc"}, "gcc-aarch64-linux-gnu"), "-xc",
                    "-O2", "-static", "-fno-math-errno"};

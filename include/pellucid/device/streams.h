@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-/// Sharing a device's memory with a library that has streams of its own, such as CUstreams, or with a host that does not
-/// wait for the whole queue.
+/// Sharing a device's memory with a library that has streams of its own, such as CUstreams, or with a host that does
+/// not wait for the whole queue.
 namespace pellucid {
 
 class Buffer;
