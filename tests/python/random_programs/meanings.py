@@ -46,8 +46,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, sc
         bias = bias.masked_fill(torch.ones_like(bias).triu(k.shape[-2] - q.shape[-2] + 1) > 0, -math.inf)
     if mask is not None:
         bias = torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+    grouped = q.ndim > 2 and q.shape[-3] != k.shape[-3]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=q.ndim > 2)
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=grouped)
 
 
 def cumulative(function: Callable[..., Any], first: float) -> Callable[..., Any]:
