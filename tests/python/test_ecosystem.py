@@ -8,7 +8,6 @@ import einops.array_api
 import numpy as np
 import pellucid as pel
 import pytest
-import torch
 
 VALUES = np.arange(48, dtype=np.float32).reshape(2, 4, 6)
 
@@ -81,18 +80,3 @@ def test_a_repr_shows_the_values_of_a_tensor_and_the_parts_of_a_module():
     assert repr(pel.asarray([[1, 2]], pel.int8, "cpu")) == "Tensor([[1, 2]], dtype=int8, device='CPU')"
     assert len(repr(pel.zeros((1000, 1000), device="cpu"))) < 500
     assert "Linear" in repr(pel.nn.Linear(3, 2)) and " at 0x" not in repr(pel.nn.Linear(3, 2))
-
-
-def test_dlpack_orders_cuda_streams_both_ways():
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch has no CUDA device")
-    theirs, square = torch.zeros(1 << 20, device="cuda"), pel.full((2048, 2048), 1 / 2048, device="cuda")
-    slow = pel.jit(lambda x, a: x + pel.round((a @ a @ a @ a @ a @ a)[0, 0] * 2048 + pel.sum(a @ a @ a @ a @ a) * 0))
-    pel.eval(square)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for step in range(5):
-            torch.cuda._sleep(20_000_000)
-            theirs.fill_(step)
-            ours = pel.from_dlpack(theirs)
-            assert torch.from_dlpack(slow(ours, square)).unique().tolist() == [step + 1]

@@ -276,3 +276,18 @@ def test_a_replay_sees_attributes_that_are_bound_anew() -> None:
     counter.step = old * 10
     tick()
     assert (counter.count.item(), len(counter.parameters()), sorted(counter.state_dict())) == (12, 1, ["count", "step"])
+
+
+def test_dlpack_orders_cuda_streams_both_ways():
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA device")
+    theirs, square = torch.zeros(1 << 20, device="cuda"), pel.full((2048, 2048), 1 / 2048, device="cuda")
+    slow = pel.jit(lambda x, a: x + pel.round((a @ a @ a @ a @ a @ a)[0, 0] * 2048 + pel.sum(a @ a @ a @ a @ a) * 0))
+    pel.eval(square)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in range(5):
+            torch.cuda._sleep(20_000_000)
+            theirs.fill_(step)
+            ours = pel.from_dlpack(theirs)
+            assert torch.from_dlpack(slow(ours, square)).unique().tolist() == [step + 1]
