@@ -1,6 +1,6 @@
 """Decoding SmolLM2-135M with 16-bit weights on a CPU, beside llama.cpp, whose `llama-bench` must be on the PATH.
 
-conda-forge's build 9222 for x86-64 has no AVX instruction, so one that is built for the processor is a far stronger peer.
+conda-forge's build 9222 for x86-64 has no AVX instruction, so a build for the processor is a far stronger peer.
 """
 
 import json
