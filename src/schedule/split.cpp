@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "ops/attention.h"
 #include "ops/movement.h"
@@ -109,10 +108,7 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
     if (x.rank() == 0) return x;
     const Node padded = pad(x, axis, share * parts, constant(x.dtype(), 0));
     if (padded != x) notes.inlined.insert(padded);
-    Ints order(rank + 1);
-    std::iota(order.begin(), order.end(), 0);
-    std::rotate(order.begin(), order.begin() + axis, order.begin() + axis + 1);
-    return permute(reshape(padded, spliced(x.shape(), axis, axis, {index(parts), share})), order);
+    return ops::move_axis(reshape(padded, spliced(x.shape(), axis, axis, {index(parts), share})), axis, 0);
   };
   const auto repeated = [&](const Node& x) {
     return expand(reshape(x, spliced(x.shape(), 0, -1, {index(1)})), spliced(x.shape(), 0, -1, {index(parts)}));
