@@ -315,8 +315,8 @@ class Functions {
 Node expansion_of(const Node& node, const Target& target) {
   const Node& x = node[0];
   if (node.is(Op::Cast) && (is_half(node.dtype()) || is_half(x.dtype()))) {
-    const bool float16 = node.dtype() == DType::Float16 || x.dtype() == DType::Float16;
-    if (float16 && has_feature(target, spirv_feature::kFloat16)) return {};
+    // Integers do the rounding, since NVIDIA's driver leaves out a conversion to float16 that it sees undone.
+    if (x.dtype() == DType::Float16 && has_feature(target, spirv_feature::kFloat16)) return {};
     const Node spelled = rewrite(node, lower::half_conversion_rules());
     return spelled == node ? Node() : spelled;
   }

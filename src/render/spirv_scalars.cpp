@@ -297,7 +297,9 @@ Id Scalars::shift(const Node& node, DType dtype, Id a, Id count) {
 
 Id Scalars::convert(Id value, DType from, DType to) {
   if (from == to) return value;
-  if (is_half(from) || is_half(to)) return convert_float16(value, from, to);
+  if (from == DType::Float16 && to == DType::Float32) return widen_float16(value);
+  if (is_half(from) || is_half(to))
+    fail<InternalError>("lowering left a cast from {} to {}", name_of(from), name_of(to));
   if (from == DType::Bool) return select(to, value, literal(constant(to, 1)), literal(constant(to, 0)));
   if (to == DType::Bool)
     return test(is_float(from) ? spv::OpFUnordNotEqual : spv::OpINotEqual, {value, literal(constant(from, 0))});
@@ -307,17 +309,11 @@ Id Scalars::convert(Id value, DType from, DType to) {
   return wrapped(is_wide(from) == is_wide(to) ? value : by(is_signed(from) ? spv::OpSConvert : spv::OpUConvert), to);
 }
 
-Id Scalars::convert_float16(Id value, DType from, DType to) {
+Id Scalars::widen_float16(Id value) {
   const Id half = module_.float_type(16);
-  const Id pair = module_.vector_type(half, 2);
-  if (from == DType::Float16 && to == DType::Float32) {
-    const Id low = module_.value(spv::OpCompositeExtract, half, {module_.value(spv::OpBitcast, pair, {value}), 0});
-    return exact(module_.value(spv::OpFConvert, type(to), {low}));
-  }
-  if (from != DType::Float32 || to != DType::Float16)
-    fail<InternalError>("lowering left a cast from {} to {}", name_of(from), name_of(to));
-  const Words lanes{exact(module_.value(spv::OpFConvert, half, {value})), module_.constant(half, {0})};
-  return on_words(spv::OpBitcast, {module_.value(spv::OpCompositeConstruct, pair, lanes)});
+  const Id pair = module_.value(spv::OpBitcast, module_.vector_type(half, 2), {value});
+  const Id low = module_.value(spv::OpCompositeExtract, half, {pair, 0});
+  return exact(module_.value(spv::OpFConvert, type(DType::Float32), {low}));
 }
 
 Id Scalars::truncate(Id value, DType from, DType to) {

@@ -47,7 +47,7 @@ class Scalars {
   Id on_integers(const Node& node, DType dtype, const Words& sources);
   Id divide(const Node& node, DType dtype, Id a, Id b);
   Id shift(const Node& node, DType dtype, Id a, Id count);
-  Id convert_float16(Id value, DType from, DType to);
+  Id widen_float16(Id value);
   Id truncate(Id value, DType from, DType to);
 
   Module& module_;

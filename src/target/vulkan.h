@@ -13,7 +13,7 @@ namespace spirv_feature {
 /// Memory may be accessed in that width. Otherwise such a store is two atomics on the word around it.
 inline constexpr std::string_view kInt8 = "int8";
 inline constexpr std::string_view kInt16 = "int16";
-/// The hardware converts to and from float16 as IEEE 754 says.
+/// The hardware widens float16 as IEEE 754 says.
 inline constexpr std::string_view kFloat16 = "float16";
 /// Local memory may be accessed in any width. Otherwise it is an array of words.
 inline constexpr std::string_view kLocalViews = "local_views";
