@@ -48,7 +48,8 @@ std::vector<Value> sorted_positions(DType dtype, const std::vector<Value>& keys)
   return positions;
 }
 
-Value attend(DType dtype, const std::vector<Value>& terms) {
+Value attend(const ir::Node& node, const std::vector<Value>& terms) {
+  const DType dtype = node.dtype();
   double top = -kUnknown;
   for (std::size_t i = 0; i < terms.size(); i += 2) top = std::max(top, terms[i].real());
   double weights = 0;
@@ -64,7 +65,7 @@ Value attend(DType dtype, const std::vector<Value>& terms) {
     const double rounding = epsilon_of(dtype) * (16 + std::fabs(score.real()) + std::fabs(top));
     score_error = std::max(score_error, score.radius + (weight > 0 ? rounding : 0));
   }
-  if (weights == 0) return {Scalar::of(0.0)};
+  if (weights == 0) return {Scalar::of(std::holds_alternative<double>(node.argument()) ? node.as<double>() : 0.0)};
   // Each weight, and so their sum, is off by at most a factor of exp(score_error).
   const double relative = std::expm1(2 * score_error + static_cast<double>(terms.size()) * epsilon_of(dtype));
   const double radius = (sum.radius + relative * (sum.magnitude + sum.radius)) / weights;

@@ -28,7 +28,8 @@ class Accumulator {
 /// The position of each rank in a stable ascending sort of integer keys.
 std::vector<Value> sorted_positions(DType dtype, const std::vector<Value>& keys);
 
-/// The float64 sum of softmax(score) * value, with its radius in `dtype`. `terms` holds each score and then its value.
-Value attend(DType dtype, const std::vector<Value>& terms);
+/// The float64 sum of softmax(score) * value, with its radius, for an Attend. `terms` holds each score and then its
+/// value.
+Value attend(const ir::Node& node, const std::vector<Value>& terms);
 
 }  // namespace pellucid::interp

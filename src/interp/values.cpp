@@ -68,7 +68,7 @@ std::vector<Value> reduce_terms(const Machine& machine, const ir::Node& node, co
   const DType dtype = node.dtype();
   if (node.is(Op::Sort)) return sorted_positions(node[0].dtype(), terms);
   const auto stored = [&](const Value& value) { return is_float(dtype) ? rounded(dtype, value) : value; };
-  if (node.is(Op::Attend)) return {stored(attend(dtype, terms))};
+  if (node.is(Op::Attend)) return {stored(attend(node, terms))};
   Accumulator total(node.as<ir::ReduceInfo>().op, dtype, machine.tracks_radii ? Mode::Bounded : Mode::Strict);
   std::vector<Value> results;
   for (const Value& term : terms) {

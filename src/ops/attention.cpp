@@ -49,10 +49,15 @@ struct Softmax {
   Node total;
 };
 
-Softmax softmax_of(const Node& q, const Node& k, const Node& keep, const Node& bias, const Node& scale) {
+/// Among the operands of an Output, or null.
+Node fill_of(const Nodes& operands) { return operands.size() == kFillSource ? operands.back() : Node(); }
+
+/// From the operands of an Output.
+Softmax softmax_of(const Nodes& in) {
+  const auto& [q, k, keep, bias, scale] = std::array{in[0], in[1], in[3], in[4], in[5]};
   const int keys = q.rank() - 1;
   const Node products = wide_matmul(kOp, q, transposed(k));
-  const Node scores = attention_score(products, keep, bias, spread(scale, products));
+  const Node scores = attention_score(products, keep, bias, spread(scale, products), fill_of(in));
   const Node peak = detached(reduce(Op::Max, scores, {keys}));
   const Node weights = approximate(Op::Exp, {scores - spread(unless_empty(peak, peak, 0), scores)}, q.dtype());
   return {peak, weights, reduce(Op::Add, weights, {keys})};
@@ -61,12 +66,11 @@ Softmax softmax_of(const Node& q, const Node& k, const Node& keep, const Node& b
 /// Dividing by 0 in a row without keys would make a second derivative NaN.
 Node share_of(const Node& peak, const Node& total) { return unless_empty(peak, 1 / unless_empty(peak, total, 1), 0); }
 
-Node attention_call(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
-                    const Node& scale) {
-  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
-  const Node mixed = wide_matmul(kOp, softmax.weights, v);
-  return streamed_call(Streamed::Output, mixed * spread(share_of(softmax.peak, softmax.total), mixed),
-                       {q, k, v, keep, bias, scale});
+Node attention_call(const Nodes& operands) {
+  const Softmax softmax = softmax_of(operands);
+  const Node mixed = wide_matmul(kOp, softmax.weights, operands[2]);
+  const Node share = fill_of(operands) ? 1 / softmax.total : share_of(softmax.peak, softmax.total);
+  return streamed_call(Streamed::Output, mixed * spread(share, mixed), operands);
 }
 
 /// The Output below the result of `attention`.
@@ -80,7 +84,7 @@ Nodes operands_of(const Node& call) { return {call[1], call[2], call[3], call[4]
 
 AttentionStatistics statistics_of(const Node& call) {
   if (!streamed_kind(call)) return {call[7], call[8]};
-  const Softmax softmax = softmax_of(call[1], call[2], call[4], call[5], call[6]);
+  const Softmax softmax = softmax_of(operands_of(call));
   return {detached(streamed_call(Streamed::Peak, softmax.peak, operands_of(call))),
           streamed_call(Streamed::Total, softmax.total, operands_of(call))};
 }
@@ -143,8 +147,9 @@ Nodes followed_by(Nodes batch, const Node& rows, const Node& columns) {
 
 }  // namespace
 
-Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale) {
-  return masked(keep, is_plain(bias) ? product * scale : product * scale + bias, -kInfinity);
+Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale, const Node& fill) {
+  const Node score = is_plain(bias) ? product * scale : product * scale + bias;
+  return fill && !ir::is_constant(keep, 1) ? ir::where(keep, score, fill) : masked(keep, score, -kInfinity);
 }
 
 Node attention_probability(const Node& product, const Node& keep, const Node& bias, const Node& scale,
@@ -202,22 +207,32 @@ Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bo
   // Heads of size 0 have scores of 0, which an infinite scale would make NaN.
   const Node terms = convert(ir::simplify(ir::maximum(depth, 1)), DType::Float64);
   const Node factor = convert(scale ? scale : ir::simplify(rsqrt(terms)), wide);
-  const Node result = attention_call(per_head(op, convert(q, dtype), depth), per_group(k, depth),
-                                     per_group(v, v.shape().back()), keep, bias, factor);
+  const Node result = attention_call({per_head(op, convert(q, dtype), depth), per_group(k, depth),
+                                      per_group(v, v.shape().back()), keep, bias, factor});
   return reshape(convert(result, dtype), followed_by(batch, queries, v.shape().back()));
 }
 
+Node softmax_attention(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
+                       const Node& scale, const Node& fill) {
+  const DType dtype = promote(promote(q.dtype(), k.dtype()), v.dtype());
+  const Nodes square = with_extent(q.shape(), q.rank() - 1, k.shape()[k.rank() - 2]);
+  const auto per_score = [&](const Node& x) { return x.is(Op::Const) ? x : broadcast_to(kOp, x, square); };
+  return attention_call({convert(q, dtype), convert(k, dtype), convert(v, dtype), per_score(keep), per_score(bias),
+                         scale, per_score(fill)});
+}
+
 Node attention_in_shares(const Nodes& operands) {
-  const auto& [q, k, v, keep, bias, scale] =
-      std::array{operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]};
-  const Softmax softmax = softmax_of(q, k, keep, bias, scale);
-  const Node outputs = attention_call(q, k, v, keep, bias, scale);
+  const Softmax softmax = softmax_of(operands);
+  const Node outputs = attention_call(operands);
   // Spread first, so that all three reductions have one shape, and fit one kernel.
   const Node peaks = spread(streamed_call(Streamed::Peak, softmax.peak, operands), outputs);
   const Node totals = spread(streamed_call(Streamed::Total, softmax.total, operands), outputs);
   const Node peak = reduce(Op::Max, peaks, {0});
   const Node weights = totals * ir::apply(Op::Exp, {peaks - spread(unless_empty(peak, peak, 0), peaks)});
-  const Node result = reduce(Op::Add, weights * outputs, {0}) * share_of(peak, reduce(Op::Add, weights, {0}));
+  const Node total = reduce(Op::Add, weights, {0});
+  // With a fill, a share whose scores are all -inf is NaN, which counts only if every share is so.
+  const Node result = fill_of(operands) ? reduce(Op::Add, unless_empty(peaks, weights * outputs, 0), {0}) / total
+                                        : reduce(Op::Add, weights * outputs, {0}) * share_of(peak, total);
   return reshape(result, {result.shape().begin() + 1, result.shape().end()});
 }
 
@@ -271,9 +286,8 @@ Nodes attention_gradients(const Node& call, const Node& seed) {
 Node rebuilt_attention(const Node& call, const Nodes& operands) {
   const Streamed kind = streamed_kind(call).value();
   if (is_gradient(kind)) return gradient_call(kind, slopes_of(operands), operands);
-  if (kind == Streamed::Output)
-    return attention_call(operands[0], operands[1], operands[2], operands[3], operands[4], operands[5]);
-  const Softmax softmax = softmax_of(operands[0], operands[1], operands[3], operands[4], operands[5]);
+  if (kind == Streamed::Output) return attention_call(operands);
+  const Softmax softmax = softmax_of(operands);
   return streamed_call(kind, kind == Streamed::Peak ? softmax.peak : softmax.total, operands);
 }
 

@@ -9,7 +9,7 @@ namespace pellucid::ops {
 
 /// Each is Call(definition, q, k, v, keep, bias, scale), whose q, k and v have one type and one batch shape. A gradient
 /// has five more sources: the gradient of the output, each query's shift, share and expected slope, and the rows that
-/// its weights mix.
+/// its weights mix. Any other may have one more, the `fill` of `softmax_attention`.
 enum class Streamed : std::uint8_t {
   Output,
   Peak,           ///< Of each query: its highest score.
@@ -19,6 +19,7 @@ enum class Streamed : std::uint8_t {
   ValueGradient,
 };
 
+inline constexpr int kFillSource = 7;
 inline constexpr int kShiftSource = 8;
 
 std::string_view call_name(Streamed kind);
@@ -27,6 +28,11 @@ constexpr bool is_gradient(Streamed kind) { return kind >= Streamed::QueryGradie
 
 /// Narrows an Output. The mask and the scale may be null.
 Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale);
+
+/// softmax(where(keep, q @ k.mT * scale + bias, fill)) @ v, as an Output that is not narrowed and has no gradient. It
+/// is NaN for a query whose scores are all -inf. `keep`, `bias` and `fill` broadcast to the scores.
+Node softmax_attention(const Node& q, const Node& k, const Node& v, const Node& keep, const Node& bias,
+                       const Node& scale, const Node& fill);
 
 struct AttentionStatistics {
   Node peak;
@@ -49,7 +55,8 @@ Node attention_in_shares(const Nodes& operands);
 
 // ---- What the definitions compute from the product of a query and a key. Kernels do the same with elements.
 
-Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale);
+/// A null `fill` is -inf.
+Node attention_score(const Node& product, const Node& keep, const Node& bias, const Node& scale, const Node& fill = {});
 Node attention_probability(const Node& product, const Node& keep, const Node& bias, const Node& scale,
                            const Node& shift, const Node& share, DType stored);
 

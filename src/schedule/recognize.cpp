@@ -21,8 +21,6 @@ namespace {
 using namespace ir;
 
 constexpr std::string_view kOp = "attention";
-/// Adding a score to anything below this changes nothing, so it may be added as well as selected.
-constexpr double kAbsorbing = -1e37;
 
 bool is_widening(const Node& x) { return x.is(Op::Cast) && is_half(x[0].dtype()) && x.dtype() == DType::Float32; }
 
@@ -54,13 +52,24 @@ bool keeps_matrices(const Node& x) {
          std::ranges::equal(std::span(x.shape()).last(2), std::span(x[0].shape()).last(2));
 }
 
-/// What lies between a product and a softmax: product * scale + mask.
+/// What lies between a product and a softmax: where(keep, product * scale + bias, fill).
 struct Scores {
   Node product;
   double scale = 1;
-  Node mask;  ///< Broadcasts to the scores. It may be null.
-  Node keep;  ///< The same as bools, if the mask does nothing but hide keys.
+  Node keep;
+  Node bias;
+  Node fill;
 };
+
+/// `op` of tensors that broadcast to each other. Constants stay as they are.
+Node broadcast_apply(Op op, Nodes operands) {
+  std::vector<Nodes> shapes;
+  for (const Node& x : operands) shapes.push_back(x.shape());
+  const Nodes shape = ops::broadcast_shapes(kOp, shapes);
+  for (Node& x : operands) x = x.is(Op::Const) ? x : ops::broadcast_to(kOp, x, shape);
+  const Node result = op == Op::Where ? where(operands[0], operands[1], operands[2]) : apply(op, operands);
+  return std::ranges::all_of(operands, [](const Node& x) { return x.is(Op::Const); }) ? simplify(result) : result;
+}
 
 class Recognizer {
  public:
@@ -174,20 +183,16 @@ class Recognizer {
   [[nodiscard]] std::optional<Scores> scores_of(Node x) const {
     const Nodes shape = x.shape();
     const DType wide = x.dtype();
-    Scores scores;
+    Scores scores{.keep = boolean(true), .bias = constant(wide, 0), .fill = constant(wide, -HUGE_VAL)};
     // A mask stays as small as it was given, unless the batch axes were regrouped after it.
     const auto given = [&](const Node& term) {
       const Node own = rebuilt_.at(unexpanded(term));
       return x.shape() == shape && own.rank() > 0 ? own : ops::reshape(ops::broadcast_to(kOp, own, x.shape()), shape);
     };
-    const auto add = [&](Node term) {
-      if (scores.scale != 1) term = term * scores.scale;
-      if (scores.mask) {
-        const Nodes both = ops::broadcast_shapes(kOp, {term.shape(), scores.mask.shape()});
-        term = ops::broadcast_to(kOp, term, both) + ops::broadcast_to(kOp, scores.mask, both);
-      }
-      scores.mask = term;
-      scores.keep = {};
+    // What becomes of a value that stands in the place of `x`.
+    const auto carried = [&](Node term) {
+      if (scores.scale != 1) term = broadcast_apply(Op::Mul, {term, constant(wide, scores.scale)});
+      return is_constant(scores.bias, 0) ? term : broadcast_apply(Op::Add, {term, scores.bias});
     };
     while (!x.is(Op::Reshape) || !is_product(x[0])) {
       if (!after_product_.contains(x) || widened(x.dtype()) != wide) return std::nullopt;
@@ -195,16 +200,17 @@ class Recognizer {
         x = Node(x[0]);
       } else if (x.is(Op::Add)) {
         const int side = after_product_.contains(x[0]) ? 0 : 1;
-        add(given(x[1 - side]));
+        scores.bias = carried(given(x[1 - side]));
         x = Node(x[side]);
       } else if (x.is(Op::Where)) {
         const int side = after_product_.contains(x[1]) ? 1 : 2;
-        const double fill = number(x[3 - side]);
-        if (!(fill <= kAbsorbing)) return std::nullopt;
+        if (std::isnan(number(x[3 - side]))) return std::nullopt;
+        const Node fill = carried(constant(wide, number(x[3 - side])));
         const Node keep = side == 1 ? given(x[0]) : logical_not(given(x[0]));
-        const bool only_hides = !scores.mask && std::isinf(fill);
-        add(where(keep, constant(wide, 0), constant(wide, fill)));
-        if (only_hides) scores.keep = keep;
+        const bool first = is_constant(scores.keep, 1);
+        scores.fill =
+            first || fill == scores.fill ? fill : broadcast_apply(Op::Where, {scores.keep, fill, scores.fill});
+        scores.keep = first ? keep : broadcast_apply(Op::And, {keep, scores.keep});
         x = Node(x[side]);
       } else if (!take_factor(x, scores.scale)) {
         return std::nullopt;
@@ -261,13 +267,15 @@ class Recognizer {
         tile::refuse_streaming({q.dtype(), square.end()[-2], square.back(), q.shape().back(), v.shape().back()})) {
       return {};
     }
-    Node result = bare(cast(ops::attention(q, k, v, scores->keep ? scores->keep : scores->mask, false,
-                                           constant(product.dtype(), scores->scale)),
-                            product.dtype()));
-    if (scores->mask && !cleared) {
-      // The softmax of a query that sees no key is NaN, where attention gives 0.
-      const Node blind = eq(ops::reduce(Op::Max, scores->mask, {scores->mask.rank() - 1}), -HUGE_VAL);
-      result = where(ops::broadcast_to(kOp, blind, result.shape()), ops::like(result, NAN), result);
+    const Node zero = constant(product.dtype(), 0);
+    Node result = ops::softmax_attention(q, k, v, scores->keep, scores->bias, constant(product.dtype(), scores->scale),
+                                         scores->fill);
+    if (cleared) {
+      // Weights that were NaN are zeros, whose product with a value that is not finite is still NaN.
+      const Node unweighted = ops::reduce(Op::Add, cast(v, product.dtype()) * zero, {v.rank() - 2});
+      result = where(eq(result, result), result, expand(unweighted, result.shape()));
+    } else if (const Node& keys = square.back(); keys.min() == 0) {
+      result = broadcast_apply(Op::Where, {eq(keys, 0), zero, result});
     }
     return ops::reshape(result, product.shape());
   }

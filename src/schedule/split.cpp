@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "ops/attention.h"
 #include "ops/movement.h"
@@ -114,8 +115,16 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
     return expand(reshape(x, spliced(x.shape(), 0, -1, {index(1)})), spliced(x.shape(), 0, -1, {index(parts)}));
   };
   const Nodes square = spliced(spliced(call.shape(), rank - 1, rank - 1, {share}), 0, -1, {index(parts)});
-  Node keep = lt(ops::iota(square, 0) * share + ops::iota(square, rank), keys);
-  if (!is_constant(call[4], 1)) keep = keep & divided(call[4], rank - 1);
+  const Node exists = lt(ops::iota(square, 0) * share + ops::iota(square, rank), keys);
+  const Node keep = is_constant(call[4], 1) ? exists : exists & divided(call[4], rank - 1);
+  Nodes operands{repeated(call[1]),          divided(call[2], rank - 2),
+                 divided(call[3], rank - 2), keep,
+                 divided(call[5], rank - 1), call[6]};
+  if (call.size() > ops::kFillSource) {
+    const Node fill = divided(call[ops::kFillSource], rank - 1);
+    const Node hidden = constant(fill.dtype(), -HUGE_VAL);
+    operands.push_back(fill == hidden ? fill : where(exists, fill, hidden));
+  }
   notes.decisions.push_back({.site = "split",
                              .op = "attention of one query",
                              .chose = fmt::format("{} shares of the keys", parts),
@@ -123,8 +132,7 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
                              .because = "it has too few heads to occupy the processors",
                              .required = target.processors,
                              .available = blocks});
-  const Node result = ops::attention_in_shares({repeated(call[1]), divided(call[2], rank - 2),
-                                                divided(call[3], rank - 2), keep, divided(call[5], rank - 1), call[6]});
+  const Node result = ops::attention_in_shares(operands);
   // Without epilogues, they merge into one launch.
   for (const Node& node : toposort(result, [](const Node& node) { return !node.is(Op::Call); })) {
     if (node.is(Op::Call)) notes.stored.insert(node);

@@ -1,6 +1,7 @@
 #include "schedule/streamed.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ops/attention.h"
 #include "pellucid/ir/build.h"
@@ -15,6 +16,8 @@ using ops::Streamed;
 enum Position : std::uint8_t { kQ, kK, kV, kKeep, kBias, kScale, kSlope, kShift, kShare, kExpected, kMixed };
 
 Streamed kind_of(const Node& call) { return ops::streamed_kind(call).value_or(Streamed::Output); }
+
+bool has_fill(const Node& call) { return call.size() == ops::kFillSource + 1; }
 
 bool owns_keys(const Node& call) { return kind_of(call) >= Streamed::KeyGradient; }
 
@@ -50,7 +53,7 @@ std::vector<Nodes> streamed_coordinates(const Node& call, const Nodes& coordinat
   };
   const bool backward = is_gradient(kind_of(call));
   std::vector<Nodes> all{at(query, ranges[1]), at(key, ranges[1]), at(key, backward ? ranges[2] : coordinates.back())};
-  all.insert(all.end(), 3, at(query, key));
+  all.insert(all.end(), has_fill(call) ? 4 : 3, at(query, key));
   if (!backward) return all;
   all.push_back(at(query, ranges[2]));
   all.insert(all.end(), 3, at(query, index(0)));
@@ -62,8 +65,12 @@ Node streamed_value(const Node& call, const Nodes& operands, const Nodes& ranges
   const Streamed kind = kind_of(call);
   const Node product = reduced(Op::Add, operands[kQ] * operands[kK], ranges[1]);
   if (is_gradient(kind)) return gradient(call, operands, product, ranges);
-  const Node score = ops::attention_score(product, operands[kKeep], operands[kBias], operands[kScale]);
-  if (kind == Streamed::Output) return {Op::Attend, score.type(), {score, operands[kV], ranges[0]}};
+  const Node score = ops::attention_score(product, operands[kKeep], operands[kBias], operands[kScale],
+                                          has_fill(call) ? operands.back() : Node());
+  if (kind == Streamed::Output) {
+    const Argument if_blind = has_fill(call) ? Argument(std::numeric_limits<double>::quiet_NaN()) : Argument();
+    return {Op::Attend, score.type(), {score, operands[kV], ranges[0]}, if_blind};
+  }
   const Node peak = reduced(Op::Max, score, ranges[0]);
   return kind == Streamed::Peak ? peak : reduced(Op::Add, apply(Op::Exp, {score - tile::safe_peak(peak)}), ranges[0]);
 }

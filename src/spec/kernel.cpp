@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "base/lasting.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
@@ -29,7 +31,9 @@ Rules kernel_rules() {
       require("attention weighs values by scores of the same wide float type", {Op::Attend},
               [](const Node& n) {
                 return takes(n, {is_scalar, is_scalar, is_range}) && is_float(n.dtype()) && !is_half(n.dtype()) &&
-                       n[0].type() == n.type() && n[1].type() == n.type();
+                       n[0].type() == n.type() && n[1].type() == n.type() &&
+                       (argument<std::monostate>(n) != nullptr ||
+                        (argument<double>(n) != nullptr && std::isnan(n.as<double>())));
               }),
   };
 }

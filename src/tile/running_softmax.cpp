@@ -69,7 +69,8 @@ void RunningSoftmax::step(const Node& first_key) {
 
 void RunningSoftmax::finish() {
   const Node total = builder_.fold(total_, Op::Add, 1);
-  builder_.assign(shrink_, [&](const Node& r, const Node& /*column*/) { return safe_reciprocal(read(total, r, 0)); });
+  builder_.assign(shrink_,
+                  [&](const Node& r, const Node& /*column*/) { return attention_.share_of(read(total, r, 0)); });
   write_statistics(builder_, attention_, batch_, {attention_.query, first_query_}, peak_, total,
                    plain_scale() ? std::numbers::log2e : 1);
 }

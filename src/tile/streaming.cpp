@@ -53,7 +53,10 @@ Node detach_reductions(const Node& kernel, Attention& found) {
     found.peak = stand_in(2, type);
     found.total = stand_in(3, type);
     stand_ins.emplace(node, node.is(Op::Attend) ? found.result : is_total ? found.total : found.peak);
-    if (node.is(Op::Attend)) found.v = node[1];
+    if (node.is(Op::Attend)) {
+      found.v = node[1];
+      found.blind_is_nan = std::holds_alternative<double>(node.argument());
+    }
     // A total holds the peak, as its last reduction.
     found.score = is_total ? find_all(node[0], Op::Reduce).back()[0] : node[0];
   }
@@ -125,6 +128,10 @@ const MatrixRow* streaming_row(const AttentionShape& shape, const Target& target
   return row != nullptr && row->scope == MatrixScope::Group && shape.queries.max() > 1 ? row : nullptr;
 }
 
+Node Attention::share_of(const Node& weights) const {
+  return blind_is_nan ? 1.0 / weights : where(eq(weights, 0), weights, 1.0 / weights);
+}
+
 Node Attention::limit_at(const Places& places, const Node& query_number) const {
   return simplify(place(key_limit, places + Places{{query, query_number, Edge::Inside}}));
 }
@@ -180,7 +187,5 @@ Node minus_infinity(DType dtype) { return constant(dtype, -std::numeric_limits<d
 Node safe_peak(const Node& peak) {
   return where(eq(peak, minus_infinity(peak.dtype())), constant(peak.dtype(), 0), peak);
 }
-
-Node safe_reciprocal(const Node& total) { return where(eq(total, 0), total, 1.0 / total); }
 
 }  // namespace pellucid::tile

@@ -46,7 +46,10 @@ struct Attention {
   Node statistics;
   Node peak;
   Node total;
+  bool blind_is_nan = false;  ///< Of a query whose scores are all -inf, the result is NaN and not 0.
 
+  /// What a query's weighted sum of values is multiplied by, given the sum of its weights.
+  [[nodiscard]] Node share_of(const Node& weights) const;
   [[nodiscard]] Node limit_at(const Places& places, const Node& query_number) const;
   [[nodiscard]] std::string name() const;
 };
@@ -72,7 +75,5 @@ void write_statistics(Builder& builder, const Attention& attention, const Places
 Node minus_infinity(DType dtype);
 /// What scores are lowered by before exp: their maximum, or 0 while every one has been -inf.
 Node safe_peak(const Node& peak);
-/// 1 / total, or 0 for a row without keys.
-Node safe_reciprocal(const Node& total);
 
 }  // namespace pellucid::tile

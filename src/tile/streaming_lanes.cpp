@@ -39,7 +39,7 @@ class Emitter {
     builder_.loop(ceil_div(keys, plan_.depth), [&](const Node& number) { step(Span(keys, plan_.depth, number)); });
 
     write_statistics(builder_, attention_, batch_, query_, peak_, total_);
-    builder_.assign(total_, [&](const Node& r, const Node& c) { return safe_reciprocal(read(total_, r, c)); });
+    builder_.assign(total_, [&](const Node& r, const Node& c) { return attention_.share_of(read(total_, r, c)); });
     lanes_.over_lines(attention_.width[0], [&](const Node& i, const Node& c) {
       return write(output_, i, c, read(output_, i, c) * read(total_, 0, c));
     });

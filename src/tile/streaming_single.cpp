@@ -59,7 +59,7 @@ class Emitter {
     write_statistics(builder_, attention_, batch_, {attention_.query, index(0), Edge::Inside}, peak_, total);
     const Node output = builder_.fold(output_, Op::Add, 0);
     builder_.map(layout_of(output), [&](const Node& r, const Node& c) {
-      const Node value = read(output, r, c) * safe_reciprocal(read(total, 0, 0));
+      const Node value = read(output, r, c) * attention_.share_of(read(total, 0, 0));
       return place(attention_.group, here_ + Places{{attention_.width, c}}, {{attention_.result, value}});
     });
     return builder_.finish(attention_.name(), plan_.threads());

@@ -58,6 +58,8 @@ TEST(KernelStage, AttentionSkipsMaskedKeysAndGivesZeroForNone) {
   const Node j = ir::range(1, ir::index(4));
   const Node score = where(lt(j, kI), ir::constant(DType::Float32, 0), ir::constant(DType::Float32, -HUGE_VAL));
   EXPECT_EQ(each(Node(Op::Attend, DType::Float32, {score, element(kIn, j), j}), {2, 4, 9, NAN}), (Reals{0, 2, 3, 5}));
+  EXPECT_TRUE(
+      std::isnan(each(Node(Op::Attend, DType::Float32, {score, element(kIn, j), j}, double{NAN}), {2, 4, 9, 1})[0]));
 }
 
 TEST(KernelStage, AGroupReadsBeforeItStoresAndLaterPointsSeeItsStores) {

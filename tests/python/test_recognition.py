@@ -42,13 +42,14 @@ ATTENTIONS = {
     "scaled after the mask": lambda xp, q, k, v, keep, bias: by_hand(xp, (bias + q @ k.mT) * 0.25) @ v,
     "selected": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(~keep, -math.inf, q @ k.mT)) @ v,
     "filled": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, LOWEST)) @ v,
+    "a fill that still counts": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, -1.0)) @ v,
+    "filled twice and scaled": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(bias < 1, xp.where(bias < 0, q @ k.mT, 3.0) / 2 + bias, -2.0)) @ v,
     "shared keys": lambda xp, q, k, v, keep, bias: softmax(xp, q @ k[:, :1].mT) @ v[:, :1],
     "regrouped": regrouped,
 }
 OTHERS = {
     "weights that are also a result": lambda xp, q, k, v, keep, bias: (p := softmax(xp, q @ k.mT)) @ v + p[..., :16],
     "along the queries": lambda xp, q, k, v, keep, bias: softmax(xp, (q @ k.mT).mT).mT @ v,
-    "a fill that still counts": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, -1.0)) @ v,
 }
 
 
@@ -80,6 +81,45 @@ def test_spelled_out_attention_streams_and_nothing_else_does(name: str) -> None:
 @pytest.mark.parametrize("name", ["divided", "scaled on both sides"])
 def test_spelled_out_attention_in_float16_reaches_the_matrix_unit(name: str) -> None:
     assert check_attention("interp:sm_90a", ATTENTIONS[name], np.float16, 5e-3)
+
+
+@pytest.mark.parametrize("name", ["divided", "scaled on both sides", "selected", "filled", "filled twice and scaled"])
+@pytest.mark.parametrize(
+    ("target", "dtype", "queries", "keys"),
+    [
+        ("cpu", np.float32, 5, 20),
+        ("interp:sm_90a", np.float16, 5, 20),
+        ("interp:sm_80", np.float16, 5, 20),
+        ("interp:sm_90a", np.float32, 1, 600),
+        ("cuda", np.float16, 5, 20),
+        ("vulkan", np.float32, 5, 20),
+    ],
+    indirect=["target"],
+)
+def test_spelled_out_attention_keeps_the_meaning_of_scores_that_are_not_finite(name, target, dtype, queries, keys):
+    random = np.random.default_rng(1)
+    q, k, v = (random.uniform(0.1, 1, (6, 1, n, 16)).astype(dtype) for n in (queries, keys, keys))
+    keep = random.random((6, 1, queries, keys)) < 0.7
+    q[0, 0, 0, 0] = -np.inf  # All scores of a query are -inf.
+    k[1, 0, 3], keep[1, ..., 3] = np.nan, False  # A hidden score is NaN.
+    k[2, 0, 3], keep[2, ..., 3] = np.inf, True
+    k[3, 0, 3], v[3, 0, 3, :8], keep[3, ..., 3] = np.nan, np.nan, True
+    keep[4, ..., : keys // 2] = False  # So are whole shares of the keys.
+    keep[5] = False
+    arrays = [q, k, v, keep, np.where(keep, -0.5, -np.inf).astype(dtype)]
+    function = ATTENTIONS[name]
+    if name == "filled":
+        function = lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, float(np.finfo(dtype).min))) @ v  # noqa: E731
+    ours = [pel.asarray(x, device=target) for x in arrays]
+    assert any(each.startswith("attention") for each in kernels_of(lambda *x: function(pel, *x), *ours))
+    want = function(torch, *(torch.from_numpy(x if x.dtype == bool else x.astype(np.float64)) for x in arrays))
+    np.testing.assert_allclose(function(pel, *ours).numpy(), want.numpy(), atol=5e-3 if dtype == np.float16 else 2e-5)
+
+
+def test_spelled_out_attention_over_no_keys_is_an_empty_sum() -> None:
+    keys = pel.Dim("keys", min=0, max=64)
+    attend = pel.jit(lambda q, k: pel.nn.softmax(q @ k.mT) @ k, dynamic={1: {0: keys}})
+    np.testing.assert_array_equal(attend(pel.asarray(Q[0, 0]), pel.asarray(K[0, 0, :0])).numpy(), np.zeros((9, 16)))
 
 
 def test_a_spelled_out_norm_and_gelu_give_the_bits_of_the_named_ones() -> None:

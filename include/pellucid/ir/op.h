@@ -87,7 +87,9 @@ enum class Op : std::uint8_t {
   Scan,  ///< Inclusive. Tensor: (x) {ReduceInfo}, along the last axis. Kernel: (value, range), up to the range's value.
   Sort,  ///< The int64 position of each rank in a stable ascending sort of integer keys.
          ///< Tensor: (keys), along the last axis. Kernel: (key, range), for the rank that is the range's value.
-  Attend,  ///< Kernel: (score, value, range): the sum of softmax(score) * value, and 0 if every score is -inf.
+  /// Kernel: (score, value, range): the sum of softmax(score) * value. If every score is -inf it is 0, or NaN if that
+  /// is its argument.
+  Attend,
 
   // ---- Kernel stage and later
   Range,       ///< (extent) {id}. A loop variable. In a program it opens its loop.

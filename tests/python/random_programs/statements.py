@@ -366,8 +366,12 @@ def attention(g: Builder) -> None:
         return
     scores = g.let(f"xp.multiply(xp.matmul({q}, xp.matrix_transpose({k})), 0.25)")
     if mask is not None:
-        scores = g.let(f"xp.where({mask}, {scores}, -inf)" if mask.kind == "b" else f"xp.add({scores}, {mask})")
-    g.let(f"xp.matmul(nn.softmax({scores}, -1), {v})")
+        fill = g.word("-inf -inf -30000.0 -1.0")
+        scores = g.let(f"xp.where({mask}, {scores}, {fill})" if mask.kind == "b" else f"xp.add({scores}, {mask})")
+    weights = g.let(f"nn.softmax({scores}, -1)")
+    if g.chance(0.2):
+        weights = g.let(f"xp.where(xp.isnan({weights}), 0.0, {weights})")
+    g.let(f"xp.matmul({weights}, {v})")
 
 
 @weight(4)
