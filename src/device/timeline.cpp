@@ -86,6 +86,11 @@ Timeline::ErrorWord::~ErrorWord() {
   timeline_->in_flight_.push_back({slot_, timeline_->mark(), outcome_});
 }
 
+bool Timeline::ErrorWord::wait_and_read() const {
+  if (timeline_->queues_) timeline_->synchronize();
+  return timeline_->word(slot_) != 0;
+}
+
 void* Timeline::ErrorWord::address() const {
   return timeline_->backend_->allocator().address(timeline_->words_, slot_ * kSlotBytes);
 }

@@ -44,8 +44,8 @@ class Timeline final : public ReusingAllocator::Queue {
     ErrorWord& operator=(const ErrorWord&) = delete;
 
     [[nodiscard]] void* address() const;
-    /// Only for a device that does not queue.
-    [[nodiscard]] bool is_set() const { return timeline_->word(slot_) != 0; }
+    /// Whether a launch that has been queued sets the word.
+    [[nodiscard]] bool wait_and_read() const;
     [[nodiscard]] const OutcomePtr& outcome() const { return outcome_; }
 
    private:

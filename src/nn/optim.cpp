@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "ops/calls.h"
+#include "pellucid/device/buffer.h"
 #include "pellucid/tensor/array.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
@@ -91,6 +92,10 @@ void Optimizer::step(const StateDict& gradients) {
     std::vector<Cell*> cells;
     for (const auto& [variable, value] : writes) cells.push_back(&Cell::of(value));
     evaluate(cells);
+    // A device that queues its work tells of a bad index only when it is waited for.
+    for (const auto& [variable, value] : writes) {
+      if (const BufferPtr buffer = materialize("step", value); buffer->errors()) buffer->wait();
+    }
   }
   for (const auto& [variable, value] : writes) *variable = value;
 }

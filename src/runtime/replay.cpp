@@ -8,6 +8,7 @@
 #include "pellucid/base/decisions.h"
 #include "pellucid/device/graph.h"
 #include "pellucid/ir/graph.h"
+#include "runtime/bad_indices.h"
 #include "runtime/executables.h"
 #include "runtime/profiling.h"
 #include "runtime/watching.h"
@@ -61,7 +62,7 @@ class Arena {
   Allocation memory_;
 };
 
-Compiled with_memory_decisions(Compiled plan, const Device& device) {
+Compiled with_memory_decisions(Compiled plan, const ir::Node& outputs, const Device& device) {
   if (!plan.scratch_bytes.empty()) {
     plan.decisions.push_back({.site = "memory",
                               .op = "temporaries",
@@ -76,27 +77,15 @@ Compiled with_memory_decisions(Compiled plan, const Device& device) {
                               .chose = "host memory",
                               .instead_of = "the device's",
                               .because = "the host then reads it without queueing a copy"});
+    if (replaces_state(plan, outputs)) {
+      plan.decisions.push_back({.site = "memory",
+                                .op = "the first write in place",
+                                .chose = "to wait for the checks of indices before it",
+                                .instead_of = "queueing the whole call",
+                                .because = "a bad index would otherwise cost the tensors that the call replaces"});
+    }
   }
   return plan;
-}
-
-constexpr int kNoInput = -1;
-constexpr int kWholeCall = -2;
-
-/// For each tensor, whose bad indices can reach it: those of the one input that it is computed from, if it takes no
-/// index itself. So a failed call spares what it merely advances, such as the random state that all callers share.
-ir::NodeMap<int> error_sources(const ir::Node& outputs) {
-  ir::NodeMap<int> sources;
-  for (const ir::Node& node : ir::toposort(outputs)) {
-    int own = node.is(ir::Op::Param) ? static_cast<int>(node.number()) : kNoInput;
-    if (node.is(ir::Op::Gather) || node.is(ir::Op::Scatter) || node.is(ir::Op::Custom)) own = kWholeCall;
-    for (const ir::Node& source : node.sources()) {
-      const int other = sources.at(source);
-      if (other != kNoInput) own = own == kNoInput || own == other ? other : kWholeCall;
-    }
-    sources.emplace(node, own);
-  }
-  return sources;
 }
 
 class Replay final : public Executable, public std::enable_shared_from_this<Replay> {
@@ -152,6 +141,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   std::vector<bool> written_;
   std::vector<Output> outputs_;
   std::size_t first_overwrite_;  ///< The first launch that writes to an input, or the number of launches.
+  bool checks_first_;            ///< The host learns of bad indices before that launch.
 
   mutable std::atomic<Frame*> spare_frame_{nullptr};  ///< Owned. A lone caller takes no lock for it.
   mutable ForkSafeMutex mutex_;
@@ -161,10 +151,11 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
 Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device, const Numerics& numerics)
     : device_(&device),
       numerics_(numerics),
-      plan_(std::make_shared<Compiled>(with_memory_decisions(std::move(compiled), device))),
+      plan_(std::make_shared<Compiled>(with_memory_decisions(std::move(compiled), outputs, device))),
       formulas_(plan_->symbols),
       written_(plan_->buffers.size()),
-      first_overwrite_(plan_->launches.size()) {
+      first_overwrite_(plan_->launches.size()),
+      checks_first_(!device.backend().traits().queues || replaces_state(*plan_, outputs)) {
   for (const Decision& decision : plan_->decisions) publish(decision);
   for (const CompiledKernel& kernel : plan_->kernels) {
     for (const Decision& decision : kernel.decisions) publish(decision);
@@ -390,12 +381,14 @@ OutcomePtr Replay::launch(Frame& frame, std::span<const BufferPtr> inputs, const
     if (!watcher) return queue(begin, end);
     for (std::size_t step = begin; step < end; ++step) watcher(step, [&] { queue(step, step + 1); });
   };
-  // Where the word can be read without waiting, a bad index stops the call while the caller's inputs are still whole.
-  const std::size_t pause = word && !device_->backend().traits().queues ? first_overwrite_ : 0;
+  // A bad index stops the call while the caller's inputs are still whole.
+  const std::size_t pause = word && checks_first_ ? first_overwrite_ : 0;
   if (pause != 0) {
     run_steps(0, pause);
-    if (word->is_set()) fail_index_out_of_range();
+    if (word->wait_and_read()) fail_index_out_of_range();
   }
+  if (checks_first_ && first_overwrite_ < count && device_->backend().traits().queues)
+    device_->timeline().check(device_->timeline().errors_of(nullptr, inputs));
   run_steps(pause, count);
   if (profiled) add_to_profile(*profiled);
   return word ? word->outcome() : nullptr;

@@ -281,26 +281,32 @@ def test_the_fashion_mnist_example_learns(tmp_path, monkeypatch, name, options):
     assert float(run_example(name, *options.split())[-1].split()[-1].rstrip("%")) > 90
 
 
-@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "vulkan"], indirect=True)
+@pytest.mark.parametrize("jitted", ["nothing", "the step", "its halves"])
 @pytest.mark.parametrize(("ids", "targets"), [([0, 1, 2, 9], [0, 1, 2, 0]), ([0, 1, 2, 3], [0, 1, 2, 9])])
-def test_a_step_with_a_bad_index_changes_nothing_on_the_cpu(jitted, ids, targets):
-    model = nn.Sequential(nn.Embedding(5, 4096), nn.Dropout(0.1), nn.Linear(4096, 3)).to("cpu")
+def test_a_step_with_a_bad_index_changes_nothing(target, jitted, ids, targets):
+    model = nn.Sequential(nn.Embedding(5, 4096), nn.Dropout(0.1), nn.Linear(4096, 3)).to(target)
     optimizer = optim.AdamW(model)
 
+    def differentiate(ids, targets):
+        return nn.value_and_grad(model, lambda: nn.cross_entropy(model(ids), targets))()
+
+    halves = [pel.jit(f) if jitted == "its halves" else f for f in (differentiate, optimizer.step)]
+
     def step(ids, targets):
-        loss, gradients = nn.value_and_grad(model, lambda: nn.cross_entropy(model(ids), targets))()
-        optimizer.step(gradients)
+        loss, gradients = halves[0](ids, targets)
+        halves[1](gradients)
         return loss
 
     def state():
         return {name: x.tolist() for name, x in (model.state_dict() | optimizer.state_dict()).items()}
 
-    step = pel.jit(step) if jitted else step
-    good = pel.asarray([0, 1, 2, 0], device="cpu")
+    step = pel.jit(step) if jitted == "the step" else step
+    good = pel.asarray([0, 1, 2, 0], device=target)
     step(good, good)
     before = state()
     with pytest.raises(IndexError):
-        step(pel.asarray(ids, device="cpu"), pel.asarray(targets, device="cpu")).item()
+        step(pel.asarray(ids, device=target), pel.asarray(targets, device=target)).item()
     assert state() == before
     step(good, good)
     assert state() != before

@@ -24,7 +24,8 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  /// Checks the call, queues its work and returns one buffer for each output, without waiting.
+  /// Checks the call, queues its work and returns one buffer for each output. It does not wait, except that a call
+  /// which replaces a whole input of floats first learns whether the indices so far were in range.
   ///
   /// `inputs` holds a buffer for each Param's slot, with at least the Param's elements. `bindings` holds a value for
   /// each Symbol. An output may be an input that it equals or that was donated, and equal outputs may share a buffer.
