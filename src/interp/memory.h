@@ -65,7 +65,6 @@ class Region {
   Region(Region&&) = default;
   Region& operator=(Region&&) = default;
 
-  [[nodiscard]] std::int64_t size() const { return std::ssize(memory_.bytes); }
   [[nodiscard]] std::uint64_t stores() const { return stores_; }
   /// Its time is 0 if the launch has not written that byte.
   [[nodiscard]] const Stamp& last_write(std::int64_t byte) const { return cells_[byte / granule_].write; }

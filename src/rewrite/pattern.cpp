@@ -21,7 +21,7 @@ bool fits_alone(const Pattern& pattern, const Node& node) {
   if (!allows(pattern->ops, node.op()) || !allows(pattern->dtypes, node.dtype())) return false;
   if (const auto& value = pattern->value; value && !is_constant(node, *value)) return false;
   const auto& sources = pattern->sources;
-  return !sources || (pattern->more_sources ? node.size() >= sources->size() : node.size() == sources->size());
+  return !sources || node.size() == sources->size();
 }
 
 // Backtracks as deep as the pattern is, whatever the depth of the graph.
@@ -77,12 +77,6 @@ Pattern Pattern::bound_to(int variable) const {
 Pattern Pattern::of(std::vector<DType> dtypes) const {
   Data data = *data_;
   data.dtypes = std::move(dtypes);
-  return Pattern(std::move(data));
-}
-
-Pattern Pattern::with_more_sources() const {
-  Data data = *data_;
-  data.more_sources = true;
   return Pattern(std::move(data));
 }
 

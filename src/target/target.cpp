@@ -182,25 +182,4 @@ std::vector<std::string> target_names() {
   return names;
 }
 
-std::string describe(const Target& target) {
-  const CopyEngine& engine = target.copy_engine;
-  std::string text = fmt::format(
-      "{} language={} processors={} threads={} subgroup={} cluster={} local={} vector={} arithmetic={} registers={} "
-      "index={} math={} halves={} l1={} l2={} copy={}/{}/{}/{}",
-      target.name, static_cast<int>(target.language), target.processors, target.max_threads, target.subgroup,
-      target.max_cluster, target.local_bytes, target.vector_bytes, target.vector_arithmetic, target.registers,
-      target.index_bits, target.math_library, target.half_conversions, target.l1_bytes, target.l2_bytes,
-      engine.alignment, engine.max_rank, engine.max_box, engine.swizzle);
-  for (const MatrixRow& row : target.matrix) {
-    text += fmt::format(" {}:{}:{}:{}:{}x{}..{}x{}:{}:{}", row.name, static_cast<int>(row.scope), name_of(row.operand),
-                        name_of(row.accumulator), row.m, row.n, row.max_n, row.k, row.threads, row.fixed_order);
-    text += fmt::format(":{}:{}:{}:{}:{}", row.opaque, row.tf32, row.converts, row.since, name_of(row.b_operand()));
-  }
-  text += fmt::format(" architecture={} buffers={} async={} matrix_loads={}", target.architecture, target.max_buffers,
-                      target.async_copies, target.matrix_loads);
-  for (const DType type : target.missing_types) text += fmt::format(" no-{}", name_of(type));
-  for (const std::string& feature : target.features) text += " +" + feature;
-  return text;
-}
-
 }  // namespace pellucid

@@ -20,7 +20,6 @@ class Pattern {
     std::vector<Op> ops;        ///< Empty: any op.
     std::vector<DType> dtypes;  ///< Empty: any type.
     std::optional<std::vector<Pattern>> sources;
-    bool more_sources = false;    ///< The node may have further sources after those.
     std::optional<double> value;  ///< The node is a constant with this value.
     int variable = -1;            ///< The node is bound to this variable, and equals an earlier binding of it.
   };
@@ -43,7 +42,6 @@ class Pattern {
 
   [[nodiscard]] Pattern bound_to(int variable) const;
   [[nodiscard]] Pattern of(std::vector<DType> dtypes) const;
-  [[nodiscard]] Pattern with_more_sources() const;
 
   const Data* operator->() const { return data_.get(); }
 

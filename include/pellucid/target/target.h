@@ -64,7 +64,4 @@ struct Target {
 Target target_named(std::string_view name);
 std::vector<std::string> target_names();
 
-/// Every field as text, for cache keys.
-std::string describe(const Target& target);
-
 }  // namespace pellucid
