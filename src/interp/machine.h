@@ -159,7 +159,7 @@ struct Machine {
   static void settle(Signal& signal);
 
   [[noreturn]] void fault(Fault::Kind kind, const Thread& thread, const Step& step, std::string_view detail) const;
-  /// Such as "thread 3 of block 0 at store(...)".
+  /// Such as "thread 3 of block 0, at store(...)".
   [[nodiscard]] std::string describe(const Stamp& stamp) const;
 };
 

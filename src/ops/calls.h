@@ -3,8 +3,8 @@
 #include "ops/attention.h"
 #include "ops/check.h"
 
-/// Calls that only tell the gradient rules what a part of the graph means. They are made while a function is
-/// differentiated and not otherwise, so other graphs do not pay for them.
+/// Calls that only tell the gradient rules what a part of the graph means. named() makes them only while a
+/// function is differentiated, so other graphs do not pay for them.
 namespace pellucid::ops {
 
 /// While one lives, this thread builds graphs that will be differentiated.

@@ -12,7 +12,7 @@ enum class Op : std::uint8_t {
   // ---- Leaves and containers
   Const,   ///< {int64 or double}. A uint64 holds its bits, a bool 0 or 1, a float its value already rounded.
   Symbol,  ///< {SymbolInfo}. A scalar whose value is given at the call.
-  Bind,    ///< (Symbol, Const). A symbol with its value. The runtime strips it before compiling.
+  Bind,    ///< (Symbol, Const). A symbol with its value. Only evaluate() and the interpreter give it a meaning.
   Tuple,   ///< (items...)
   Buffer,  ///< (shape) {BufferInfo}. Dense row-major storage. The runtime turns it into a Param before compiling.
   Param,   ///< (shape) {slot}. An input of a graph, or with a shape of one extent, a buffer argument of a kernel.
