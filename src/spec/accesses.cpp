@@ -120,7 +120,7 @@ class Corner {
     if (node.is(Op::Symbol) && is_integer(node.dtype())) {
       const auto& info = node.as<SymbolInfo>();
       const auto below = [&](std::int64_t x) { return (x % info.multiple_of + info.multiple_of) % info.multiple_of; };
-      return choose(node, info.name, info.min + below(-info.min), info.max - below(info.max));
+      return choose(node, info.name, info.min + below(-below(info.min)), info.max - below(info.max));
     }
     std::vector<Scalar> lanes;
     for (int lane = 0; lane < node.lanes() && (is_arithmetic(node.op()) || node.is(Op::Vector)); ++lane) {

@@ -108,8 +108,8 @@ Polynomial Algebra::integer_of(const Node& node, const std::vector<const Meaning
   const Polynomial self = Polynomial::unknown(static_cast<int>(unknowns_.size()));
   if (op == Op::Symbol) {
     const std::int64_t unit = node.as<SymbolInfo>().multiple_of;
-    if (!given_.contains(node))
-      given_[node] = add({{divided({bounds.min - 1, 0}, unit).min + 1, divided(bounds, unit).max}, false}) * unit;
+    const std::int64_t least = bounds.min / unit + (bounds.min % unit > 0 ? 1 : 0);
+    if (!given_.contains(node)) given_[node] = add({{least, divided(bounds, unit).max}, false}) * unit;
     return given_[node];
   }
   if (op == Op::Range) return add({bounds, true, {sources[0]->value - 1 - self}});

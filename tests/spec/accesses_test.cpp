@@ -46,6 +46,12 @@ TEST(AccessProofs, HoldForEveryValueOfTheSymbols) {
   EXPECT_EQ(verdict(even, range(0, ceil_div(even, 8)) * 8 + 7), "proved");
 }
 
+TEST(AccessProofs, TakeASymbolWithoutBounds) {
+  const Node any = symbol("any", INT64_MIN, INT64_MAX);
+  EXPECT_EQ(verdict(index(10), any, le(0, any) & lt(any, 10)), "proved");
+  EXPECT_EQ(verdict(index(10), any, lt(any, 10)), "wrong");
+}
+
 TEST(AccessProofs, UseWhatTheCallChecks) {
   EXPECT_EQ(verdict(index(512), kM + range(0, kN)), "wrong");
   EXPECT_EQ(verdict(index(512), kM + range(0, kN), {}, {le(kM + kN, 512)}), "proved");
