@@ -58,13 +58,6 @@ Node slice_gradient(const Node& node, Node seed) {
   return dense ? ops::pad(seed, widths, like(x, 0)) : ops::update(filled_like(x, 0), seed, starts, steps);
 }
 
-Node concat_gradient(const Node& node, std::size_t source, const Node& seed) {
-  const auto axis = static_cast<int>(node.number());
-  Node start = index(0);
-  for (std::size_t i = 1; i < source; ++i) start = simplify(start + node[i].shape()[axis]);
-  return ops::slice_axis(seed, axis, start, node[source].shape()[axis]);
-}
-
 Node gather_gradient(const Node& node, const Node& seed) {
   const Node& x = node[0];
   const auto axis = static_cast<int>(node.number());
@@ -131,6 +124,17 @@ Node scan_gradient(const Node& node, const Node& seed) {
 
 Node filled_like(const Node& x, double value) { return spread(like(x, value), x); }
 
+Nodes concat_gradients(const Node& node, const Node& seed) {
+  const auto axis = static_cast<int>(node.number());
+  Nodes parts(1);
+  Node start = index(0);
+  for (const Node& part : std::span(node.sources()).subspan(1)) {
+    parts.push_back(ops::slice_axis(seed, axis, start, part.shape()[axis]));
+    start = simplify(start + part.shape()[axis]);
+  }
+  return parts;
+}
+
 Node array_gradient(const Node& node, std::size_t source, const Node& seed) {
   switch (node.op()) {
     case Op::After: return seed;
@@ -140,7 +144,6 @@ Node array_gradient(const Node& node, std::size_t source, const Node& seed) {
     case Op::Expand: return expand_gradient(node, seed);
     case Op::Permute: return ops::permute(seed, ops::inverse(node.as<Ints>()));
     case Op::Slice: return slice_gradient(node, seed);
-    case Op::Concat: return concat_gradient(node, source, seed);
     case Op::Gather: return gather_gradient(node, seed);
     case Op::Update:
       return source == 0 ? ops::update(seed, filled_like(node[1], 0), node[2].sources(), node.as<Ints>())

@@ -107,8 +107,9 @@ class Backward {
     add(seeds_.at(node), gradient);
   }
 
-  /// For the Calls whose rules give all gradients at once. Empty for any other node.
+  /// For the nodes whose rules give all gradients at once. Empty for any other node.
   [[nodiscard]] Nodes joint_gradients(const Node& node, const Node& seed) const {
+    if (node.is(Op::Concat)) return concat_gradients(node, seed);
     if (ops::is_call(node, "attention") || ops::is_call(node, "known_attention"))
       return ops::attention_gradients(node, seed);
     if (ops::is_call(node, "custom")) return custom_rule_(node, seed);

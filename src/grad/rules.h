@@ -18,8 +18,10 @@ bool has_function_rule(std::string_view name);
 /// For Call{name}(definition, operands...).
 Node function_gradient(const Node& call, std::size_t source, const Node& seed);
 
-/// For movement, writes, reductions and scans.
+/// For movement other than a Concat, writes, reductions and scans.
 Node array_gradient(const Node& node, std::size_t source, const Node& seed);
+/// Those of all its sources at once, since each part starts where the one before it ends.
+Nodes concat_gradients(const Node& node, const Node& seed);
 
 /// `value` at each element of a tensor like `x`.
 Node filled_like(const Node& x, double value);

@@ -287,6 +287,16 @@ def test_autocast_rounds_products_and_keeps_float32_gradients(target):
     assert np.linalg.norm(np.asarray(found) - leaf.grad.numpy()) < 0.02 * np.linalg.norm(leaf.grad)
 
 
+def test_each_of_many_joined_parts_gets_its_own_piece():
+    ends = np.cumsum([1 + i % 3 for i in range(100)])
+    weights = np.arange(ends[-1], dtype=np.float32)
+    pieces = np.split(weights, ends[:-1])
+    parts = [pel.zeros(piece.shape, device="interp") for piece in pieces]
+    slopes = pel.grad(lambda parts: pel.sum(pel.concat(parts) * pel.asarray(weights, device="interp")))(parts)
+    for slope, piece in zip(slopes, pieces, strict=True):
+        np.testing.assert_array_equal(slope.numpy(), piece)
+
+
 def test_autocast_is_part_of_a_signature():
     x = pel.ones((2, 2))
     product = pel.jit(lambda x: x @ x)
