@@ -21,7 +21,6 @@ using ops::like;
 constexpr std::string_view kOp = "grad";
 
 Node spread(const Node& x, const Node& over) { return ops::broadcast_to(kOp, x, over.shape()); }
-Node only_where(const Node& condition, const Node& x) { return ir::where(condition, x, like(x, 0)); }
 Node positions(const Nodes& shape, int axis) { return ir::cast(ops::iota(shape, axis), DType::Int64); }
 
 Node scatter(Op op, const Node& x, const Node& rows, const Node& values) {

@@ -29,7 +29,6 @@ struct Point {
   [[nodiscard]] const Node& other() const { return first ? b : a; }
 };
 
-Node only_where(const Node& condition, const Node& x) { return ir::where(condition, x, like(x, 0)); }
 Node except_where(const Node& condition, const Node& x) { return ir::where(condition, like(x, 0), x); }
 
 Node sigmoid(const Node& x) { return ops::named("sigmoid", ops::sigmoid(x, x.dtype()), {x}); }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/check.h"
+#include "ops/math.h"
 
 /// The gradient rules. Each gives what one source of a node gets when the node's own gradient is `seed`, which has the
 /// node's type and shape. They build ordinary nodes, so a gradient has gradients too. Null stands for zero.
@@ -22,6 +22,8 @@ Node function_gradient(const Node& call, std::size_t source, const Node& seed);
 Node array_gradient(const Node& node, std::size_t source, const Node& seed);
 /// Those of all its sources at once, since each part starts where the one before it ends.
 Nodes concat_gradients(const Node& node, const Node& seed);
+
+inline Node only_where(const Node& condition, const Node& x) { return ir::where(condition, x, ops::like(x, 0)); }
 
 /// `value` at each element of a tensor like `x`.
 Node filled_like(const Node& x, double value);

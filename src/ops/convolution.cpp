@@ -119,13 +119,6 @@ Node spread_out(const Node& x, int axis, std::int64_t step) {
   return reshape(padded, with_extent(x.shape(), axis, simplify(x.shape()[axis] * step)));
 }
 
-/// `shape` with one extent replaced by two.
-Nodes split_extent(const Nodes& shape, int axis, const Node& outer, const Node& inner) {
-  Nodes result = with_extent(shape, axis, inner);
-  result.insert(result.begin() + axis, outer);
-  return result;
-}
-
 /// The transpose of the correlation that sweeps an input of these extents.
 ///
 /// With a stride s, result q * s + p meets only the weights at t * s + p. So each phase p is a transposed correlation
@@ -257,13 +250,6 @@ Node pool(Op op, const Node& x, const Sweeps& sweeps) {
   return over_kernel(op, pooling_windows(x, sweeps, ir::identity_of(op, x.dtype())));
 }
 
-/// Repeats each element of an axis.
-Node repeated(const Node& x, int axis, std::int64_t times) {
-  const Node spread =
-      broadcast_to("pool", unsqueeze(x, axis + 1), split_extent(x.shape(), axis, x.shape()[axis], index(times)));
-  return reshape(spread, with_extent(x.shape(), axis, simplify(x.shape()[axis] * times)));
-}
-
 }  // namespace
 
 Node convolution(std::string_view op, const Node& x, const Node& weight, const Node& bias, const Window& window,
@@ -323,7 +309,7 @@ Node max_pool_gradient(const Node& call, const Node& seed) {
         {1, sweep.stride, simplify((count - 1) * sweep.stride - sweep.before), count, x.shape()[kFirstSpatial + i]});
   }
   const auto of_holders = [&](Node each, double fill) {
-    for (int i = 0; i < axes; ++i) each = repeated(each, kFirstSpatial + i, sweeps[i].stride);
+    for (int i = 0; i < axes; ++i) each = repeat(each, index(sweeps[i].stride), kFirstSpatial + i);
     return pooling_windows(each, holders, ir::constant(each.dtype(), fill));
   };
   const Node seeds = of_holders(seed, 0);
@@ -353,7 +339,7 @@ Node average_pool(std::string_view op, const Node& x, const Pooling& pooling) {
   const DType dtype = float_type(x.dtype());
   const Sweeps sweeps = pooling_sweeps(op, x, pooling);
   const Window window = checked(op, x, pooling.window);
-  const Node total = pool(Op::Add, convert(x, widened(dtype)), sweeps);
+  const Node total = pool(Op::Add, wide_float(x), sweeps);
   Node count = index(1);
   for (std::size_t i = 0; i < sweeps.size(); ++i) {
     const Sweep& sweep = sweeps[i];

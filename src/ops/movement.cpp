@@ -80,6 +80,12 @@ Nodes with_extent(Nodes shape, int axis, Node extent) {
   return shape;
 }
 
+Nodes split_extent(const Nodes& shape, int axis, const Node& outer, const Node& inner) {
+  Nodes result = with_extent(shape, axis, inner);
+  result.insert(result.begin() + axis, outer);
+  return result;
+}
+
 Ints inverse(const Ints& order) {
   Ints result(order.size());
   for (std::size_t i = 0; i < order.size(); ++i) result[order[i]] = static_cast<std::int64_t>(i);

@@ -23,6 +23,8 @@ Node move_axis(const Node& x, int from, int to);
 
 /// `shape` with one extent replaced.
 Nodes with_extent(Nodes shape, int axis, Node extent);
+/// `shape` with one extent replaced by two.
+Nodes split_extent(const Nodes& shape, int axis, const Node& outer, const Node& inner);
 /// The order that undoes a permutation.
 Ints inverse(const Ints& order);
 

@@ -13,8 +13,6 @@
 namespace pellucid::ops {
 namespace {
 
-Node wide_float(const Node& x) { return convert(x, widened(float_type(x.dtype()))); }
-
 /// A value for each row, repeated over the rows of `x`.
 Node spread(const Node& rows, const Node& x) { return broadcast_to("broadcast", rows, x.shape()); }
 

@@ -31,6 +31,8 @@ Node settled(const Node& x);
 
 /// The type of a float function's result: float32 for integers and bools.
 constexpr DType float_type(DType dtype) { return is_float(dtype) ? dtype : DType::Float32; }
+/// `x` in the type that such a function is computed in.
+inline Node wide_float(const Node& x) { return convert(x, widened(float_type(x.dtype()))); }
 
 /// Which types an elementwise op takes, and what its definition sees of them.
 enum class Domain : std::uint8_t {

@@ -97,7 +97,7 @@ Node randint(const Node& state, std::int64_t low, std::int64_t high, const Nodes
 
 // The greatest of the logits plus Gumbel noise falls on each class with its softmax probability.
 Node categorical(const Node& state, const Node& logits, int axis) {
-  const Node wide = convert(logits, widened(float_type(logits.dtype())));
+  const Node wide = wide_float(logits);
   const Words words = philox("categorical", state, logits.shape());
   const Node noisy = wide - log(-log(open_fraction(words[0], words[1], wide.dtype())));
   return arg_extreme("categorical", Op::Max, noisy, axis, false);

@@ -45,7 +45,7 @@ void check_not_empty(std::string_view name, const Node& x, const Ints& axes) {
 }
 
 Node wide_variance(const Node& x, const Ints& axes, double correction) {
-  const Node wide = convert(x, widened(float_type(x.dtype())));
+  const Node wide = wide_float(x);
   const Node centred = wide - broadcast_to("var", average(wide, axes), x.shape());
   const Node freedom = ir::maximum(convert(count_of(x, axes), wide.dtype()) - correction, 0);
   return reduce(Op::Add, centred * centred, axes) / ir::simplify(freedom);
@@ -86,7 +86,7 @@ Node quantify(std::string_view name, Op op, const Node& x, const Over& over) {
 Node mean(const Node& x, const Over& over) {
   const Ints axes = normal_axes("mean", over.axes, x.rank());
   const DType dtype = float_type(x.dtype());
-  return finish(average(convert(x, widened(dtype)), axes), dtype, axes, over.keepdims);
+  return finish(average(wide_float(x), axes), dtype, axes, over.keepdims);
 }
 
 Node variance(const Node& x, const Over& over, double correction) {
@@ -102,7 +102,7 @@ Node deviation(const Node& x, const Over& over, double correction) {
 Node logsumexp(const Node& x, const Over& over) {
   const Ints axes = normal_axes("logsumexp", over.axes, x.rank());
   const DType dtype = float_type(x.dtype());
-  const Node wide = convert(x, widened(dtype));
+  const Node wide = wide_float(x);
   const Node greatest = detached(reduce(Op::Max, wide, axes));
   const Node shift = ir::where(isinf(greatest), like(wide, 0), greatest);
   const Node total = reduce(Op::Add, exp(wide - broadcast_to("logsumexp", shift, x.shape())), axes);

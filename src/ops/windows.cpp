@@ -16,9 +16,7 @@ Node frame(const Node& x, int axis, const Node& before, const Node& length, cons
 
 Node unfold(const Node& x, int axis, const Sweep& sweep, const Node& fill) {
   const auto split = [&](const Node& from, const Node& outer, const Node& inner) {
-    Nodes shape = with_extent(from.shape(), axis, inner);
-    shape.insert(shape.begin() + axis, outer);
-    return reshape(from, shape);
+    return reshape(from, split_extent(from.shape(), axis, outer, inner));
   };
   const Node length = sweep.length();
   const Node line = frame(x, axis, sweep.before, length, fill);
