@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "pellucid/ir/build.h"
 
@@ -189,6 +190,15 @@ Bounds bounds_of(DType dtype) {
   if (!is_integer(dtype) || size_of(dtype) == 8) return {};
   const std::int64_t count = std::int64_t{1} << 8 * size_of(dtype);
   return is_signed(dtype) ? Bounds{-count / 2, count / 2 - 1} : Bounds{0, count - 1};
+}
+
+bool is_literal(const Node& node) {
+  if (!node.is(Op::Const) || node.size() != 0 || node.lanes() != 1 || node.dtype() == DType::Void) return false;
+  if (const auto* real = std::get_if<double>(&node.argument())) {
+    return is_float(node.dtype()) && (std::isnan(*real) || round_to(node.dtype(), *real) == *real);
+  }
+  const auto* whole = std::get_if<std::int64_t>(&node.argument());
+  return whole != nullptr && !is_float(node.dtype()) && wrap_to(node.dtype(), *whole) == *whole;
 }
 
 void derive_facts(Node::Data& node) {

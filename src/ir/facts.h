@@ -8,4 +8,7 @@ namespace pellucid::ir {
 /// refusing them is the specs' job.
 void derive_facts(Node::Data& node);
 
+/// Whether the node is a well-formed constant: a scalar that holds a value of its type.
+bool is_literal(const Node& node);
+
 }  // namespace pellucid::ir

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "ir/facts.h"
 #include "ir/text_fields.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/ir/text.h"
@@ -77,16 +78,6 @@ std::string spell_argument(const Argument& argument) {
   const std::string_view tag = text::kTags.at(argument.index());
   const std::string value = std::visit([](const auto& x) { return Speller::spell(x); }, argument);
   return fmt::format("{{{}{}{}}}", tag, tag.empty() ? "" : " ", value);
-}
-
-/// Whether the node is a well-formed constant, which is written where it is used.
-bool is_literal(const Node& node) {
-  if (!node.is(Op::Const) || node.size() != 0 || node.lanes() != 1 || node.dtype() == DType::Void) return false;
-  if (const auto* real = std::get_if<double>(&node.argument())) {
-    return is_float(node.dtype()) && (std::isnan(*real) || round_to(node.dtype(), *real) == *real);
-  }
-  const auto* whole = std::get_if<std::int64_t>(&node.argument());
-  return whole != nullptr && !is_float(node.dtype()) && wrap_to(node.dtype(), *whole) == *whole;
 }
 
 std::string spell_literal(const Node& node) {

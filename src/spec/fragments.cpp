@@ -6,9 +6,8 @@ namespace {
 bool is_fragment(const Node& n) { return n.is(Op::Fragment) && argument<FragmentInfo>(n) != nullptr; }
 
 bool is_in_registers(const Node& n) { return is_address_in(n, Op::Register); }
-bool is_local(const Node& n) { return is_address_in(n, Op::Local); }
 bool is_global(const Node& n) { return is_address_in(n, Op::Param); }
-bool is_in_memory(const Node& n) { return (is_local(n) || is_global(n)) && n.lanes() == 1; }
+bool is_in_memory(const Node& n) { return (is_local_address(n) || is_global(n)) && n.lanes() == 1; }
 
 /// Integers of one width keep their bits, whichever of the two has a sign.
 bool moves_matrix(const Node& n) {
@@ -32,7 +31,7 @@ bool multiplies(const Node& n) {
 
 bool loads_matrices(const Node& n) {
   const auto* how = argument<Ints>(n);
-  if (how == nullptr || how->size() != 2 || !is_void(n) || !takes(n, {is_in_registers, is_local})) return false;
+  if (how == nullptr || how->size() != 2 || !is_void(n) || !takes(n, {is_in_registers, is_local_address})) return false;
   const std::int64_t count = how->front();
   return (count == 1 || count == 2 || count == 4) && n[0].dtype() == n[1].dtype() &&
          size_of(n[0].dtype()) * n[0].lanes() == 4 && (how->back() == 0 || size_of(n[0].dtype()) == 2);
@@ -64,8 +63,9 @@ Rules fragment_rules() {
               loads_matrices),
       require("a background copy takes 4, 8 or 16 bytes from a param to Local memory", {Op::AsyncCopy},
               [](const Node& n) {
-                return is_void(n) && takes(n, {is_local, is_global, is_condition}) && n[0].dtype() == n[1].dtype() &&
-                       has_number(n, size_of(n[0].dtype())) && (n.number() == 4 || n.number() == 8 || n.number() == 16);
+                return is_void(n) && takes(n, {is_local_address, is_global, is_condition}) &&
+                       n[0].dtype() == n[1].dtype() && has_number(n, size_of(n[0].dtype())) &&
+                       (n.number() == 4 || n.number() == 8 || n.number() == 16);
               }),
       require("a group of copies is closed, or awaited by a count", {Op::AsyncCommit, Op::AsyncWait},
               [](const Node& n) { return is_void(n) && n.size() == 0 && (n.is(Op::AsyncCommit) || has_number(n, 0)); }),

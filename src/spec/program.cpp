@@ -21,8 +21,6 @@ bool has_no_untyped_index(const Node& n) {
 
 bool is_signal(const Node& n) { return is_address_in(n, Op::Local) && n.type() == DType::UInt64; }
 
-bool is_local_address(const Node& n) { return is_address_in(n, Op::Local); }
-
 /// Whether the Local address and the View of a bulk copy agree, and a coordinate for each axis follows `first` sources.
 bool copies_box(const Node& n, std::size_t first) {
   const auto* box = argument<ViewInfo>(n[1]);

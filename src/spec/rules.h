@@ -59,6 +59,7 @@ bool is_statement(const Node& node);
 /// An Index, an Element, or one Cast of an Index.
 bool is_address(const Node& node);
 bool is_address_in(const Node& node, Op storage);
+inline bool is_local_address(const Node& node) { return is_address_in(node, Op::Local); }
 /// Something that arithmetic can take: no address, storage or statement.
 bool is_value(const Node& node);
 inline bool is_scalar(const Node& node) { return is_value(node) && node.lanes() == 1 && node.rank() == 0; }

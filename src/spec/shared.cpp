@@ -1,6 +1,5 @@
-#include <cmath>
-
 #include "base/lasting.h"
+#include "ir/facts.h"
 #include "pellucid/spec/stages.h"
 #include "spec/rules.h"
 
@@ -8,14 +7,6 @@ namespace pellucid::ir {
 namespace {
 
 using namespace rules;
-
-bool is_constant_of_its_type(const Node& n) {
-  if (n.size() != 0 || n.lanes() != 1 || n.dtype() == DType::Void) return false;
-  if (const auto* real = argument<double>(n)) {
-    return is_float(n.dtype()) && (std::isnan(*real) || round_to(n.dtype(), *real) == *real);
-  }
-  return argument<std::int64_t>(n) != nullptr && !is_float(n.dtype()) && wrap_to(n.dtype(), n.number()) == n.number();
-}
 
 /// Whether there are `count` sources, which are values of one shape or none.
 bool has_operands(const Node& n, std::size_t count) {
@@ -45,7 +36,7 @@ bool converts(const Node& n) { return has_operands(n, 1) && n[0].lanes() == n.la
 
 Rules value_rules() {
   return {
-      require("a constant is a value of its type", {Op::Const}, is_constant_of_its_type),
+      require("a constant is a value of its type", {Op::Const}, is_literal),
       require("a symbol is a named scalar with sound bounds", {Op::Symbol},
               [](const Node& n) {
                 const auto* info = argument<SymbolInfo>(n);
