@@ -1,8 +1,6 @@
-// Atomics and moves between lanes, and a custom kernel as an op of the tensor stage.
+// Atomics, and a custom kernel as an op of the tensor stage.
 
 #include "interp/custom.h"
-
-#include <cmath>
 
 #include "base/fail.h"
 #include "interp/handlers.h"
@@ -35,22 +33,6 @@ struct Stored {
 };
 
 }  // namespace
-
-void from_lane(Machine& machine, Thread& thread, const Step& step) {
-  const int width = machine.target.subgroup;
-  const int size = std::min(width, machine.block_threads - thread.number / width * width);
-  Meeting& meeting = thread.block->subgroups[thread.number / width];
-  if (!machine.gather(meeting, thread, step, size, true)) return;
-  Thread* first = &thread - thread.number % width;
-  for (int i = 0; i < size; ++i) {
-    const Value lane = first[i].lane(step.sources[1], 0);
-    if (lane.integer() < 0 || lane.integer() >= size)
-      machine.fault(Fault::Kind::Illegal, first[i], step, fmt::format("its subgroup has no lane {}", lane.integer()));
-    Value& result = first[i].slots[step.result] = first[lane.integer()].lane(step.sources[0], 0);
-    if (lane.radius != 0) result.radius = kUnknown;
-  }
-  Machine::dismiss(meeting);
-}
 
 void atomic(Machine& machine, Thread& thread, const Step& step) {
   const Op op = step.node.as<ir::ReduceInfo>().op;

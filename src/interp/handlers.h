@@ -17,14 +17,14 @@ Handle begin_reduction, collect_terms, finish_reduction;
 Handle separate_statements, next_coordinate, unpack_tile, fold_tile, copy_in, copy_out, multiply_tiles;
 
 // sync.cpp
-Handle exchange_lanes, barrier, team_barrier, proxy_fence;
+Handle exchange_lanes, from_lane, barrier, team_barrier, proxy_fence;
 Handle signal_init, signal_arrive, signal_expect, signal_wait;
 
 // fragments.cpp
 Handle fragment_instruction;
 
 // custom.cpp
-Handle from_lane, atomic;
+Handle atomic;
 
 // async.cpp
 Handle async_copy, async_commit, async_wait;

@@ -125,6 +125,21 @@ void exchange_lanes(Machine& machine, Thread& thread, const Step& step) {
   Machine::dismiss(meeting);
 }
 
+void from_lane(Machine& machine, Thread& thread, const Step& step) {
+  Meeting& meeting = subgroup_of(machine, thread);
+  const int size = subgroup_size(machine, thread);
+  if (!machine.gather(meeting, thread, step, size, true)) return;
+  Thread* first = &thread - thread.number % machine.target.subgroup;
+  for (int i = 0; i < size; ++i) {
+    const Value lane = first[i].lane(step.sources[1], 0);
+    if (lane.integer() < 0 || lane.integer() >= size)
+      machine.fault(Kind::Illegal, first[i], step, fmt::format("its subgroup has no lane {}", lane.integer()));
+    Value& result = first[i].slots[step.result] = first[lane.integer()].lane(step.sources[0], 0);
+    if (lane.radius != 0) result.radius = kUnknown;
+  }
+  Machine::dismiss(meeting);
+}
+
 void barrier(Machine& machine, Thread& thread, const Step& step) {
   const ir::Scope scope = step.node.as<ir::Scope>();
   if (scope == ir::Scope::Subgroup) {

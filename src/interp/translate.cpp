@@ -63,7 +63,7 @@ class Emitter {
         if (node[0].is(Op::Index)) return sources[0];
         break;
       case Op::Atomic:
-      case Op::Store: mark_stored(sources.at(0).array); break;
+      case Op::Store:
       case Op::FragmentStore: mark_stored(sources.at(0).array); break;
       case Op::CheckIndex: mark_stored(sources.at(3).array); break;
       case Op::CopyOut:
