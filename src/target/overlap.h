@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "pellucid/target/target.h"
 
 namespace pellucid {
@@ -10,8 +8,6 @@ namespace pellucid {
 /// or writes global memory.
 inline constexpr std::string_view kOverlappedLaunches = "overlapped_launches";
 
-inline bool overlaps_launches(const Target& target) {
-  return std::ranges::count(target.features, kOverlappedLaunches) != 0;
-}
+inline bool overlaps_launches(const Target& target) { return has_feature(target, kOverlappedLaunches); }
 
 }  // namespace pellucid

@@ -1,5 +1,6 @@
 #include "target/vulkan.h"
 
+#include <algorithm>
 #include <tuple>
 
 namespace pellucid {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <string_view>
 
 #include "pellucid/target/target.h"
@@ -28,10 +27,6 @@ inline constexpr std::string_view kSubnormals = "subnormals";
 inline constexpr std::string_view kNearestEven = "nearest_even";
 
 }  // namespace spirv_feature
-
-inline bool has_feature(const Target& target, std::string_view feature) {
-  return std::ranges::find(target.features, feature) != target.features.end();
-}
 
 inline constexpr std::string_view kCooperativeMatrix = "cooperative_matrix";
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -58,6 +59,10 @@ struct Target {
 
   Numerics numerics;  ///< No fact of the machine: compile() sets it from its options, for the passes to read.
 };
+
+inline bool has_feature(const Target& target, std::string_view feature) {
+  return std::ranges::find(target.features, feature) != target.features.end();
+}
 
 /// The description of a typical machine of that kind. A device overwrites what it can measure, such as
 /// `processors`. Throws ValueError, listing the names, for one that is not known.
