@@ -19,8 +19,7 @@ namespace {
 
 RuleSet missing_conversions(const Target& target) {
   std::vector<Rule> rules = half_conversion_rules().rules();
-  if (std::ranges::count(target.features, "f16c") != 0)
-    std::erase_if(rules, [](const Rule& rule) { return rule.name == "widen-float16"; });
+  if (has_feature(target, "f16c")) std::erase_if(rules, [](const Rule& rule) { return rule.name == "widen-float16"; });
   return RuleSet(std::move(rules));
 }
 
