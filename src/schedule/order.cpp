@@ -66,12 +66,13 @@ class Orderer {
 
  private:
   int memory_of(const Node& tensor) {
-    if (const auto known = numbers_.find(tensor); known != numbers_.end()) return known->second;
-    const auto old = result_.overwrites.find(tensor);
-    const auto same = old == result_.overwrites.end() ? numbers_.end() : numbers_.find(old->second);
+    // A write of no elements has no step, so the tensor whose memory it keeps may lie several writes back.
+    Node first = tensor;
+    while (!numbers_.contains(first) && result_.overwrites.contains(first)) first = result_.overwrites.at(first);
+    const auto same = numbers_.find(first);
     const int number = same != numbers_.end() ? same->second : static_cast<int>(memories_.size());
     if (same == numbers_.end()) {
-      const bool given = (old == result_.overwrites.end() ? tensor : old->second).is(Op::Param);
+      const bool given = first.is(Op::Param);
       memories_.push_back({typical(product(tensor.shape())) * size_of(tensor.dtype()), !given, given, given});
       history_.emplace_back();
     }

@@ -204,3 +204,15 @@ def test_cross_entropy_stores_nothing_wider_than_its_logits(gpu):
     assert_close(slope, wide.grad, 2**-7)
     # The logits are read and their gradient is written, once each.
     assert sum(each.bytes for each in launches) < 2.1 * 2 * logits.numel()
+
+
+@pytest.mark.parametrize("device", ["cpu", "interp:sm_90a"])
+def test_a_write_of_no_elements_keeps_the_order_of_the_launches_around_it(device):
+    def written(x, rows, library):
+        sums = library.sum(x, axis=1)
+        sums[rows] = 1
+        sums[5] = 7
+        return sums
+
+    x, rows = np.ones((8, 4096), np.float32), np.zeros(0, np.int64)
+    np.testing.assert_array_equal(written(*on(device, [x, rows]), pel).numpy(), written(x, rows, np))
