@@ -125,7 +125,7 @@ class Fuser {
     if (node.is(Op::Param) || is_constant(product(node.shape()), 0)) return;
 
     const bool wanted = stored_.contains(node);
-    const Refusal refusal = uses.empty() ? Refusal() : refuse(node, uses);
+    const Refusal refusal = wanted || uses.empty() ? Refusal() : refuse(node, uses);
     if (refusal.empty() && !wanted) {
       for (Use* use : uses) compute(*use);
       return;
@@ -136,7 +136,7 @@ class Fuser {
       return;
     }
     Cluster& cluster = open(node);
-    if (!refusal.empty() && !wanted) {
+    if (!refusal.empty()) {
       cluster.decisions.push_back({.site = "fusion",
                                    .op = std::string(name_of(node.op())),
                                    .chose = "store",

@@ -307,3 +307,13 @@ def test_the_gate_refuses_too_much_shared_memory():
 def test_a_gradient_through_a_kernel_needs_a_rule():
     with pytest.raises(TypeError, match="custom_gradient"):
         pel.grad(lambda a: pel.sum(EXAMPLE["product"](a, a)))(pel.ones((2, 2)))
+
+
+def test_a_computed_operand_reaches_a_kernel_on_a_target_with_few_buffers():
+    @pel.kernel
+    def doubled(k, x, y):
+        y[k.thread()] = x[k.thread()] * 2
+
+    a, b = RNG.standard_normal((2, 4), np.float32)
+    x, y = (pel.asarray(each, device="interp:metal") for each in (a, b))
+    np.testing.assert_array_equal(doubled(x + y, out=pel.zeros_like(x), threads=4).numpy(), (a + b) * 2)
