@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
+#include "pellucid/target/tables.h"
 #include "tile/contraction.h"
 
 namespace pellucid::tile {
@@ -9,9 +11,10 @@ namespace pellucid::tile {
 using namespace ir;
 
 Plan plan_row_lanes(const Node& rows, std::int64_t elements, DType type, const Target& target) {
-  const MatrixRow& row = *std::ranges::find_if(target.matrix, [&](const MatrixRow& each) {
-    return each.scope == MatrixScope::Thread && each.accumulator == type;
-  });
+  const MatrixRow* found = scalar_row(target, type);
+  if (found == nullptr)
+    fail<ValueError>("attention needs {}, which {} does not have. Cast to float32", name_of(type), target.name);
+  const MatrixRow& row = *found;
   Plan plan{.form = Form::QueryLanes, .instruction = row.name};
   if (target.max_threads == 1) {
     plan.vector = row.n;

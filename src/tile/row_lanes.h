@@ -7,6 +7,7 @@
 namespace pellucid::tile {
 
 /// The plan of a kernel in which a lane owns one of `rows`, and keeps `elements` values for it in shared memory.
+/// Throws ValueError if the target cannot multiply in that type.
 Plan plan_row_lanes(const Node& rows, std::int64_t elements, DType type, const Target& target);
 
 /// Such a plan with the other steps and widths that it can take.

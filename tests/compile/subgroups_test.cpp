@@ -130,5 +130,11 @@ TEST(Metal, NeitherFusingNorMergingPassesItsBuffers) {
   }
 }
 
+TEST(Metal, RefusesAttentionInFloat64) {
+  const Node x = input(0, Float64, {1, 8, 8});
+  const Node mixed = ops::attention(x, x, x, {}, false, constant(Float64, 1));
+  EXPECT_THROW(std::ignore = compile(tuple({mixed}), target_named("metal")), ValueError);
+}
+
 }  // namespace
 }  // namespace pellucid
