@@ -1,7 +1,7 @@
 #include "render/printer.h"
 
-#include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 
@@ -35,6 +35,12 @@ std::string real_literal(double value, DType dtype) {
 
 }  // namespace
 
+Printer::Printer(const Program& program) : program_(program) {
+  for (const Node& node : program.instructions) {
+    if (node.is(Op::Store) || node.is(Op::FragmentStore) || node.is(Op::Atomic)) written_.insert(node[0][0]);
+  }
+}
+
 std::string Printer::body() {
   open_scope();
   for (const Node& node : program_.instructions) {
@@ -45,12 +51,6 @@ std::string Printer::body() {
 
 std::string Printer::prelude() const {
   return fmt::format("{}{}{}", kTypes, has_long_long() ? kWideTypes : kLongTypes, helpers_);
-}
-
-bool Printer::is_written(const Node& buffer) const {
-  return std::ranges::any_of(program_.instructions, [&](const Node& node) {
-    return (node.is(Op::Store) || node.is(Op::FragmentStore) || node.is(Op::Atomic)) && node[0][0] == buffer;
-  });
 }
 
 std::string Printer::type_name(Type type) {

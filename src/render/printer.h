@@ -19,7 +19,7 @@ using Strings = std::vector<std::string>;
 /// A dialect adds its vectors, its hardware and its entry point.
 class Printer {
  public:
-  explicit Printer(const ir::Program& program) : program_(program) {}
+  explicit Printer(const ir::Program& program);
   Printer(const Printer&) = delete;
   Printer& operator=(const Printer&) = delete;
   virtual ~Printer() = default;
@@ -45,7 +45,7 @@ class Printer {
   [[nodiscard]] std::string prelude() const;
 
   [[nodiscard]] const ir::Program& program() const { return program_; }
-  [[nodiscard]] bool is_written(const Node& buffer) const;
+  [[nodiscard]] bool is_written(const Node& buffer) const { return written_.contains(buffer); }
   std::string type_name(ir::Type type);
   [[nodiscard]] const std::string& name(const Node& node) const { return names_.at(node).back(); }
   [[nodiscard]] Strings names(const ir::Nodes& nodes) const;
@@ -80,6 +80,7 @@ class Printer {
   std::string conversion(const Node& node, const std::string& a);
 
   const ir::Program& program_;
+  ir::NodeSet written_;
   std::string text_;
   std::string helpers_;
   std::set<std::string> required_;

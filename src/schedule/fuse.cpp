@@ -88,7 +88,7 @@ bool are_mirrored(const Use& a, const Use& b) {
 class Fuser {
  public:
   Fuser(const Prepared& graph, const std::vector<int>& donated)
-      : donated_(donated),
+      : donated_(donated.begin(), donated.end()),
         outputs_(graph.outputs.sources().begin(), graph.outputs.sources().end()),
         stored_(graph.stored),
         inlined_(graph.inlined),
@@ -147,7 +147,7 @@ class Fuser {
 
   [[nodiscard]] bool may_overwrite(const Node& node, const Cluster& writer, const std::vector<Use*>& readers) const {
     if (outputs_.contains(node)) return false;
-    if (node.is(Op::Param) && std::ranges::find(donated_, node.number()) == donated_.end()) return false;
+    if (node.is(Op::Param) && !donated_.contains(node.number())) return false;
     return std::ranges::all_of(readers, [&](const Use* use) {
       if (use->cluster != &writer) return use->cluster->order > writer.order;
       return writer.root().is(Op::Update) && use->coordinates == writer.outputs.front()->extra;
@@ -268,14 +268,13 @@ class Fuser {
       user.operands.push_back(&fusion_.uses.emplace_back(Use{tensor, user.cluster}));
       return;
     }
-    loaded_[user.cluster].insert(tensor);
-    std::vector<Use*>& uses = uses_[tensor];
-    const auto same = std::ranges::find_if(uses, [&](const Use* use) {
-      return use->cluster == user.cluster && use->coordinates == coordinates && use->gate == gate;
-    });
-    Use* use = same != uses.end()
-                   ? *same
-                   : uses.emplace_back(&fusion_.uses.emplace_back(Use{tensor, user.cluster, coordinates, gate}));
+    std::vector<Use*>& own = loaded_[user.cluster][tensor];
+    const auto same =
+        std::ranges::find_if(own, [&](const Use* use) { return use->coordinates == coordinates && use->gate == gate; });
+    const bool fresh = same == own.end();
+    Use* use =
+        fresh ? own.emplace_back(&fusion_.uses.emplace_back(Use{tensor, user.cluster, coordinates, gate})) : *same;
+    if (fresh) uses_[tensor].push_back(use);
     use->repeats |= user.repeats || how.repeats;
     use->irregular |= user.irregular || how.irregular;
     if (use->spine == nullptr && how.one_to_one && user.spine != nullptr) use->spine = &user;
@@ -397,13 +396,14 @@ class Fuser {
       need(use, call[source++], std::move(coordinates), {.repeats = true});
   }
 
-  const std::vector<int>& donated_;
+  std::unordered_set<std::int64_t> donated_;
   NodeSet outputs_;
   NodeSet stored_;
   const NodeSet& inlined_;
   std::size_t max_buffers_;
   bool launches_cost_;
-  std::unordered_map<const Cluster*, NodeSet> loaded_;  ///< What each needs and, so far, does not compute.
+  /// What each needs and, so far, does not compute, with its own uses of that.
+  std::unordered_map<const Cluster*, NodeMap<std::vector<Use*>>> loaded_;
   NodeMap<Upstream> upstream_;
   NodeMap<std::vector<Use*>> uses_;
   NodeMap<std::vector<Cluster*>> writers_;  ///< The updates of a tensor, the last to run first.

@@ -119,7 +119,6 @@ class Orderer {
   /// Not a gather that is computed again, nor a scatter that follows one and is most likely its gradient: waiting for
   /// those would keep all gradients alive together.
   void check_before_overwriting() {
-    std::vector<int> guards;
     std::vector<bool> late(tasks_.size());  // It overwrites an input, or follows a step that does.
     NodeSet gathers;
     for (int number = 0; number < std::ssize(tasks_); ++number) {
@@ -131,14 +130,10 @@ class Orderer {
       } else if (std::ranges::count(task.memories, -1) != 0) {
         task.guards = gathers.empty();
         for (const Node& node : given_[number].fused) task.guards |= node.is(Op::Gather) && gathers.insert(node).second;
-        if (task.guards) guards.push_back(number);
+        guards_left_ += task.guards ? 1 : 0;
       }
     }
-    for (int number = 0; number < std::ssize(tasks_); ++number) {
-      if (!tasks_[number].guarded) continue;
-      for (const int guard : guards) tasks_[guard].successors.push_back(number);
-      tasks_[number].waiting += static_cast<int>(guards.size());
-    }
+    for (Task& task : tasks_) task.waiting += task.guarded && guards_left_ > 0 ? 1 : 0;
   }
 
   [[nodiscard]] bool is_ready(int number) const { return tasks_[number].waiting == 0 && !tasks_[number].done; }
@@ -181,6 +176,12 @@ class Orderer {
       if (at < 0) continue;
       memories_[at].allocated = true;
       --memories_[at].remaining;
+    }
+    // Only the last guard to run has the guarded steps as successors, or there would be an edge for each pair.
+    if (task.guards && --guards_left_ == 0) {
+      for (int other = 0; other < std::ssize(tasks_); ++other) {
+        if (tasks_[other].guarded) task.successors.push_back(other);
+      }
     }
     for (const int successor : task.successors) {
       --tasks_[successor].waiting;
@@ -245,6 +246,7 @@ class Orderer {
   const Target& target_;
   Merger merger_;
   std::int64_t small_bytes_ = kTinyBytes / 8;
+  int guards_left_ = 0;
   std::vector<Memory> memories_;
   std::vector<History> history_;
   NodeMap<int> numbers_;
