@@ -8,7 +8,6 @@
 #include "ops/movement.h"
 #include "schedule/convolution.h"
 #include "schedule/movement.h"
-#include "schedule/packing.h"
 
 namespace pellucid::schedule {
 namespace {

@@ -6,10 +6,10 @@
 #include "ops/movement.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/arrange.h"
+#include "schedule/movement.h"
 #include "schedule/packing.h"
 #include "schedule/recognize.h"
 #include "schedule/survey.h"
-#include "symbolic/coordinates.h"
 #include "tile/blocked_plan.h"
 #include "tile/contraction.h"
 
@@ -17,8 +17,6 @@ namespace pellucid::schedule {
 namespace {
 
 using namespace ir;
-
-double bytes_of(const Node& x) { return static_cast<double>(typical(product(x.shape()))) * size_of(x.dtype()); }
 
 std::span<const Node> tensors_in(const Node& node) {
   if (ops::is_collective(node.op())) return std::span(node.sources()).first(1);
@@ -34,7 +32,7 @@ NodeMap<double> find_constants(const Node& outputs, const std::vector<int>& slot
     if (!pure || node.is(Op::Symbol) || node.is(Op::After) || node.is(Op::Custom)) continue;
     if (!std::ranges::all_of(node.sources(), [&](const Node& source) { return bytes.contains(source); })) continue;
     if (node.is(Op::Param)) {
-      if (given.contains(static_cast<int>(node.number()))) bytes.emplace(node, bytes_of(node));
+      if (given.contains(static_cast<int>(node.number()))) bytes.emplace(node, typical_bytes(node));
       continue;
     }
     double total = 0;
@@ -61,7 +59,7 @@ std::optional<Weighted> find_weight(const Node& node, const NodeMap<double>& con
   Weighted found{.side = constants.contains(terms[0][0]) ? 0 : 1};
   found.weight = terms[found.side][0];
   const Node& other = terms[1 - found.side][0];
-  if (!constants.contains(found.weight) || constants.at(found.weight) == 0 || bytes_of(found.weight) == 0)
+  if (!constants.contains(found.weight) || constants.at(found.weight) == 0 || typical_bytes(found.weight) == 0)
     return std::nullopt;
   const Node& base = under_views(found.weight);
   if (is_stored(base.is(Op::Cast) ? under_views(base[0]) : base)) return std::nullopt;
@@ -141,7 +139,7 @@ Node pack_weights(const Node& outputs, const NodeMap<double>& constants, NodeMap
     const auto found = products.find(node);
     if (found == products.end()) return rebuilt;
     const bool shared = std::ranges::any_of(find_all(found->second.weight, Op::Param), [&](const Node& param) {
-      return read_elsewhere.contains(param) && 2 * bytes_of(param) > constants.at(found->second.weight);
+      return read_elsewhere.contains(param) && 2 * typical_bytes(param) > constants.at(found->second.weight);
     });
     return shared ? rebuilt : with_packed_weight(rebuilt, found->second, target);
   });
@@ -159,7 +157,7 @@ Nodes choose_kept(const Node& outputs, const NodeMap<double>& constants) {
     if (!needed.contains(*node)) continue;
     const auto found = constants.find(*node);
     if (found != constants.end() && found->second > 0 && !node->is(Op::Param) && !is_free(*node) &&
-        (is_stored(*node) || bytes_of(*node) <= found->second)) {
+        (is_stored(*node) || typical_bytes(*node) <= found->second)) {
       kept.push_back(*node);
       continue;
     }

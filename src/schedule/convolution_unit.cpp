@@ -14,8 +14,7 @@ namespace pellucid::schedule {
 namespace {
 
 using namespace ir;
-
-std::int64_t round_up(std::int64_t x, std::int64_t unit) { return tile::divide_up(x, unit) * unit; }
+using tile::round_up;
 
 Node padded(const Node& x, int axis, std::int64_t length, std::int64_t before = 0) {
   return ops::frame(x, axis, index(before), index(length), constant(x.dtype(), 0));

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <deque>
-#include <string>
+#include <vector>
 
 #include "pellucid/base/decision.h"
-#include "schedule/packing.h"
+#include "schedule/movement.h"
 #include "schedule/prepare.h"
 
 namespace pellucid::schedule {

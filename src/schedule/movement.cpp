@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/movement.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
@@ -72,6 +73,23 @@ Node moved(Op op, const Node& x, Nodes shape) {
 
 bool is_view(const Node& node) { return node.op() >= Op::Reshape && node.op() <= Op::Slice; }
 
+const Node& under_views(const Node& x) {
+  const Node* at = &x;
+  while (is_view(*at)) at = &(*at)[0];
+  return *at;
+}
+
+Node viewed_like(const Node& x, Node base) {
+  Nodes views;
+  for (Node view = x; is_view(view); view = Node(view[0])) views.push_back(view);
+  for (auto view = views.rbegin(); view != views.rend(); ++view) {
+    Nodes sources = view->sources();
+    sources[0] = base;
+    base = Node(view->op(), base.type(), std::move(sources), view->argument());
+  }
+  return base;
+}
+
 bool is_invertible(const Node& view) {
   return view.is(Op::Expand) ? view.shape() == view[0].shape() : !view.is(Op::Slice);
 }
@@ -127,10 +145,7 @@ Node permute(const Node& x, const Ints& order) {
   return std::ranges::is_sorted(order) ? x : Node(Op::Permute, x.type(), {x}, order);
 }
 
-Node crop(const Node& x, Nodes shape) {
-  if (shape == x.shape()) return x;
-  return {Op::Slice, x.type(), {x, tuple(Nodes(x.rank(), index(0))), tuple(std::move(shape))}, Ints(x.rank(), 1)};
-}
+Node crop(const Node& x, const Nodes& shape) { return ops::slice(x, Nodes(x.rank(), index(0)), shape); }
 
 Node pad(const Node& x, int axis, const Node& extent, const Node& fill) {
   Nodes whole = x.shape();

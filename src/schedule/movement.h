@@ -4,8 +4,14 @@
 
 namespace pellucid::schedule {
 
-/// Whether the op only rearranges one source by its coordinates: Reshape, Expand, Permute or Slice.
+/// Whether the op only rearranges one source by its coordinates: Reshape, Expand, After, Permute or Slice.
 bool is_view(const ir::Node& node);
+
+/// The tensor below a chain of views.
+const ir::Node& under_views(const ir::Node& x);
+
+/// `base` under the chain of views that `x` is. It has the shape of the tensor below those, and any type.
+ir::Node viewed_like(const ir::Node& x, ir::Node base);
 
 /// Whether a view holds each element of its source exactly once.
 bool is_invertible(const ir::Node& view);
@@ -25,11 +31,12 @@ using AxisSet = std::uint32_t;
 /// The axes along which a view may vary, if its source varies only along `source`.
 AxisSet varying_axes(const ir::Node& view, AxisSet source);
 
+/// Unlike those of `ops`, these three never fold into the view below them, which may be a tensor that is stored.
 ir::Node reshape(const ir::Node& x, ir::Nodes shape);
 ir::Node expand(const ir::Node& x, ir::Nodes shape);
 ir::Node permute(const ir::Node& x, const Ints& order);
 /// The corner of `x` that has this shape.
-ir::Node crop(const ir::Node& x, ir::Nodes shape);
+ir::Node crop(const ir::Node& x, const ir::Nodes& shape);
 /// Extends an axis to `extent` with a constant.
 ir::Node pad(const ir::Node& x, int axis, const ir::Node& extent, const ir::Node& fill);
 

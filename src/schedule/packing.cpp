@@ -22,35 +22,19 @@ Node laid_out(const Node& terms) { return {Op::Call, terms.type(), {terms}, std:
 
 bool is_laid_out(const Node& node) { return ops::is_call(node, "laid_out"); }
 
-const Node& under_views(const Node& x) {
-  const Node* at = &x;
-  while (is_view(*at)) at = &(*at)[0];
-  return *at;
-}
-
 Node with_contiguous_rows(const Node& x) {
   Nodes at;
   for (const Node& extent : x.shape())
     at.push_back(is_constant(extent, 1) ? index(0) : range(static_cast<int>(at.size()), extent));
   const Node last = at.back();
-  Nodes views;
   Node base = x;
-  for (; is_view(base); base = Node(base[0])) {
-    at = source_coordinates(base, at);
-    views.push_back(base);
-  }
+  for (; is_view(base); base = Node(base[0])) at = source_coordinates(base, at);
   if (base.rank() == 0 || base.dtype() == DType::Index) return stored(x);
   if (last.is(Op::Range)) {
     const Node stride = stride_of(simplify(flatten(at, base.shape())), last);
     if (!stride || !is_constant(stride, 1)) return stored(x);
   }
-  Node result = stored(base);
-  for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    Nodes sources = view->sources();
-    sources[0] = result;
-    result = view->with_sources(std::move(sources));
-  }
-  return result;
+  return viewed_like(x, stored(base));
 }
 
 Node packed(const Node& matrices, DType sum, const Target& target) {

@@ -14,9 +14,6 @@ bool is_stored(const ir::Node& node);
 ir::Node laid_out(const ir::Node& terms);
 bool is_laid_out(const ir::Node& node);
 
-/// The tensor below a chain of views.
-const ir::Node& under_views(const ir::Node& x);
-
 /// The value of `x`, read from memory in which its last axis is contiguous. That is a copy only if the tensor below
 /// its views lies otherwise.
 ir::Node with_contiguous_rows(const ir::Node& x);

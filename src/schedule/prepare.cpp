@@ -1,10 +1,10 @@
 #include "schedule/prepare.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/fail.h"
 #include "ops/attention.h"
+#include "ops/movement.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
@@ -128,24 +128,14 @@ class Preparer {
          .because = "the copy engine needs constant strides, one of them 1 and the others aligned",
          .required = target_.copy_engine.alignment,
          .slow_path = copy.is(Op::Concat)});
-    Ints back(order.size());
-    for (int axis = 0; axis < x.rank(); ++axis) back[order[axis]] = axis;
-    return expand(permute(reshape(crop(copy, rows), ordered.shape()), back), x.shape());
+    return expand(permute(reshape(crop(copy, rows), ordered.shape()), ops::inverse(order)), x.shape());
   }
 
   /// The same values as `factor` before they were widened, or null.
   [[nodiscard]] static Node narrow_form(const Node& factor) {
-    Nodes views;
-    Node base = factor;
-    for (; is_view(base); base = Node(base[0])) views.push_back(base);
+    const Node& base = under_views(factor);
     if (!base.is(Op::Cast) || size_of(base[0].dtype()) >= size_of(base.dtype())) return {};
-    Node result = base[0];
-    for (auto view = views.rbegin(); view != views.rend(); ++view) {
-      Nodes sources = view->sources();
-      sources[0] = result;
-      result = Node(view->op(), result.type(), sources, view->argument());
-    }
-    return result;
+    return viewed_like(factor, base[0]);
   }
 
   struct Reach {

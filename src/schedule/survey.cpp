@@ -20,10 +20,6 @@ struct Cost {
   double bytes = 0;  ///< Read from stored tensors.
 };
 
-double bytes_of(const Node& node) {
-  return static_cast<double>(typical(product(node.shape()))) * size_of(node.dtype());
-}
-
 int operations_of(const Node& node) {
   if (is_free(node)) return 0;
   const Op op = node.op();
@@ -48,7 +44,7 @@ struct Recipe {
   /// A few operations are worth not storing a tensor, and many are if it is wider than what it comes from.
   [[nodiscard]] bool is_light(double bytes) const {
     double read = 0;
-    for (const Node& source : sources) read += bytes_of(source);
+    for (const Node& source : sources) read += typical_bytes(source);
     return sources.size() <= kMostSources && operations <= (read <= 0.6 * bytes ? 8 : 1) * kStoreCost &&
            read <= 1.25 * bytes;
   }
@@ -68,9 +64,9 @@ bool frees_operands(const Node& product, const NodeMap<Upstream>& known) {
   double bytes = 0;
   for (Node factor : product[0].sources()) {
     while (is_free(factor) && !operands_of(factor).empty()) factor = Node(factor[0]);
-    if (known.at(factor).depth > 0) bytes += bytes_of(factor);
+    if (known.at(factor).depth > 0) bytes += typical_bytes(factor);
   }
-  return bytes >= kMany * bytes_of(product);
+  return bytes >= kMany * typical_bytes(product);
 }
 
 bool is_elementwise(const Node& node) { return is_arithmetic(node.op()) || (is_view(node) && is_invertible(node)); }
@@ -152,6 +148,10 @@ Nodes live_tensors(const Node& outputs) {
   return order;
 }
 
+double typical_bytes(const Node& tensor) {
+  return static_cast<double>(typical(product(tensor.shape()))) * size_of(tensor.dtype());
+}
+
 bool is_free(const Node& node) {
   if (is_view(node) || node.dtype() == DType::Index || node.is(Op::Const) || node.is(Op::Symbol)) return true;
   if (!is_arithmetic(node.op())) return false;
@@ -210,7 +210,7 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
     const Node spread = node.is(Op::Expand) && !is_invertible(node) ? known.at(node[0]).anchor : Node();
     if (spread && !known.at(spread).tiled) cost.operations += kStoreCost;
     const bool pointwise = is_arithmetic(node.op()) || node.is(Op::Concat);
-    const double bytes = bytes_of(node);
+    const double bytes = typical_bytes(node);
     // If either must be stored, that costs no more for a norm's scale and shift than for the value that only they use.
     const bool ends_chain = node.is(Op::Fma) && is_arithmetic(node[0].op()) && node[0].shape() == node.shape() &&
                             !known.at(node[0]).cheap && regions.consumers(node[0]) == 1;

@@ -11,6 +11,9 @@ std::span<const ir::Node> operands_of(const ir::Node& node);
 /// The tensors that `outputs` need, each after its operands.
 ir::Nodes live_tensors(const ir::Node& outputs);
 
+/// The size of a tensor whose symbolic extents are typical().
+double typical_bytes(const ir::Node& tensor);
+
 /// Whether a node costs nothing to compute again: a view, index arithmetic or a widening cast.
 bool is_free(const ir::Node& node);
 

@@ -29,8 +29,9 @@ bool is_near(const Node& offset, const Node& k, DType dtype) {
   return stride && stride.is(Op::Const) && std::abs(stride.number()) * size_of(dtype) <= kLongestStride;
 }
 
-int round_up(std::int64_t value, std::int64_t unit) {
-  return static_cast<int>(divide_up(std::max<std::int64_t>(value, 1), unit) * unit);
+/// Rounded up to one unit at least.
+int in_units(std::int64_t value, std::int64_t unit) {
+  return static_cast<int>(round_up(std::max<std::int64_t>(value, 1), unit));
 }
 
 /// The time of a register tile's step, in multiply-adds. A small tile waits for its sums, and loads more for each.
@@ -92,7 +93,7 @@ Plan make_plan(const Contraction& product, const MatrixRow& row, const Target& t
   const std::int64_t capacity = target.l2_bytes / (in_place ? 4 : 2) / size_of(row.accumulator);
   const std::int64_t steps =
       divide_up(k * std::clamp<std::int64_t>(n, width, std::max(width, a.in_place ? 64 : 128)), capacity);
-  plan.depth = round_up(divide_up(k, steps), a.piece != 0 ? a.piece : plan.vector);
+  plan.depth = in_units(divide_up(k, steps), a.piece != 0 ? a.piece : plan.vector);
   const std::int64_t most_panels = std::clamp<std::int64_t>(capacity / plan.depth / width, 1, divide_up(n, width));
 
   const int unit = row_unit(plan, a);
@@ -100,8 +101,8 @@ Plan make_plan(const Contraction& product, const MatrixRow& row, const Target& t
     const bool known = product.m[0].is(Op::Const);
     const std::int64_t cuts = std::max(divide_up(height, candidate.rows),
                                        known ? 1 : std::min<std::int64_t>(candidate.cuts, height / kFewestRows));
-    const std::int64_t rows = known ? candidate.rows : round_up(divide_up(height, cuts), unit);
-    const std::int64_t used = std::min<std::int64_t>(rows, round_up(height, plan.row_slots));
+    const std::int64_t rows = known ? candidate.rows : in_units(divide_up(height, cuts), unit);
+    const std::int64_t used = std::min<std::int64_t>(rows, in_units(height, plan.row_slots));
     const std::int64_t columns = candidate.columns;
     const std::int64_t blocks = stack * divide_up(height, rows) * divide_up(n, columns);
     // Half a block is the wait at the end, when one processor has been slower than the others.
@@ -117,9 +118,9 @@ Plan make_plan(const Contraction& product, const MatrixRow& row, const Target& t
       const std::int64_t room = target.local_bytes / 4 / size_of(row.accumulator) / plan.columns;
       if (product.m[0].is(Op::Const)) {
         if (divide_up(m, cuts) > room) continue;
-        plan.rows = round_up(divide_up(m, cuts), unit);
+        plan.rows = in_units(divide_up(m, cuts), unit);
       } else {
-        plan.rows = round_up(std::min({kMostRows, room, product.m[0].max()}), unit);
+        plan.rows = in_units(std::min({kMostRows, room, product.m[0].max()}), unit);
         plan.cuts = static_cast<int>(cuts);
       }
       double total = 0;
@@ -139,9 +140,9 @@ Plans alternatives(const Plan& usual, const RowAccess& a, const MatrixRow& row, 
                {&Plan::columns, {usual.columns / 4, usual.columns / 2, usual.columns * 2}},
                {&Plan::depth, {usual.depth / 4, usual.depth / 2}}},
               [&](Plan& plan) {
-                plan.rows = round_up(plan.rows, row_unit(plan, a));
-                plan.columns = round_up(plan.columns, std::int64_t{plan.vector} * plan.column_slots);
-                plan.depth = round_up(plan.depth, a.piece != 0 ? a.piece : plan.vector);
+                plan.rows = in_units(plan.rows, row_unit(plan, a));
+                plan.columns = in_units(plan.columns, std::int64_t{plan.vector} * plan.column_slots);
+                plan.depth = in_units(plan.depth, a.piece != 0 ? a.piece : plan.vector);
                 const int held = plan.row_slots * plan.column_slots;
                 const std::int64_t elements = std::int64_t{plan.rows + plan.depth} * plan.columns;
                 return held <= row.m * widest && 2 * held >= usual.row_slots * usual.column_slots &&

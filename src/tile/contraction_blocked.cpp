@@ -24,7 +24,7 @@ class Emitter {
         pairs_(row.k == 2),
         type_(product.result.dtype()),
         width_(plan.vector * plan.column_slots),
-        depth_(static_cast<int>(divide_up(plan.depth, plan.vector)) * plan.vector),
+        depth_(static_cast<int>(round_up(plan.depth, plan.vector))),
         a_(row_access(product)),
         block_rows_(rows_in_block(product.m[0], plan, a_)),
         builder_(grid()),

@@ -1,12 +1,12 @@
 #include <algorithm>
 
-#include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/contraction.h"
 #include "tile/results.h"
 #include "tile/split.h"
+#include "tile/staging.h"
 
 namespace pellucid::tile {
 namespace {
@@ -126,9 +126,6 @@ class Emitter {
  private:
   using Position = TileGrid::Position;
 
-  static Place corner(const Node& range, const Node& start, int size) {
-    return {range, start, known_divisor(range[0]) % size == 0 ? Edge::Inside : Edge::Gated};
-  }
   [[nodiscard]] Place row_of(const Position& at) const {
     return corner(product_.m, at.row, plan_.rows * plan_.cluster);
   }

@@ -103,7 +103,7 @@ class Serializer {
     Node& copies = copies_[held];
     if (copies) return copies;
     const auto& info = held.as<StorageInfo>();
-    const std::int64_t offset = divide_up(end_, 64) * 64;
+    const std::int64_t offset = round_up(end_, 64);
     end_ = offset + info.size * threads_ * size_of(held.dtype());
     return copies = Node(Op::Local, held.type(), {}, StorageInfo{info.id, info.size * threads_, offset});
   }

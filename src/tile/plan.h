@@ -84,6 +84,7 @@ struct Tiled {
 };
 
 constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+constexpr std::int64_t round_up(std::int64_t a, std::int64_t unit) { return divide_up(a, unit) * unit; }
 
 /// The least power of two that is at least `wanted`, kept within [low, high].
 int power_of_two(std::int64_t wanted, int low, int high);

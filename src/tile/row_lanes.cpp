@@ -53,7 +53,7 @@ Layout RowLanes::lines(int count) const {
 Node RowLanes::shared_lines(std::int64_t count) {
   constexpr int kPadding = 48;  // Whole register tiles and whole squares fit in a multiple of this.
   const int unit = plan_.vector > 1 ? kPadding : plan_.row_slots;
-  const int rows = static_cast<int>(divide_up(count, unit)) * unit;
+  const int rows = static_cast<int>(round_up(count, unit));
   return builder_.shared(type_, rows, plan_.rows, row_major(rows, plan_.rows));
 }
 

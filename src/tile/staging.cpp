@@ -7,6 +7,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/plan.h"
 
 namespace pellucid::tile {
 namespace {
@@ -18,8 +19,6 @@ constexpr int kRowAlignment = 16;
 /// The bytes of all banks together, and what a swizzled tile starts at.
 constexpr int kLineBytes = 128;
 constexpr int kSwizzleAlignment = 1024;
-
-int round_up(int bytes, int unit) { return (bytes + unit - 1) / unit * unit; }
 
 Node unwidened(const Node& operand) {
   return operand.is(Op::Cast) && size_of(operand[0].dtype()) < size_of(operand.dtype()) ? operand[0] : operand;
@@ -86,12 +85,12 @@ Layout StagedOperand::layout(int rows, int columns) const {
   if (swizzles_ && swizzle > kRowAlignment) return panels(rows, columns, swizzle / size, swizzle);
   // Transposed words are read from four rows, eight from each.
   const int padding = transposed_ && size == 4 ? 2 * kRowAlignment : kRowAlignment;
-  return row_major(rows, (round_up(columns * size, kRowAlignment) + padding) / size);
+  return row_major(rows, (static_cast<int>(round_up(std::int64_t{columns} * size, kRowAlignment)) + padding) / size);
 }
 
 int StagedOperand::bytes(int extent, int depth) const {
   const int elements = (transposed_ ? layout(depth, extent) : layout(extent, depth)).slot_count();
-  return round_up(elements * size_of(dtype_), alignment_);
+  return static_cast<int>(round_up(std::int64_t{elements} * size_of(dtype_), alignment_));
 }
 
 Node StagedOperand::make_tile(Builder& builder, int extent, int depth, const Node& ring) const {

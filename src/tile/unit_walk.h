@@ -6,7 +6,7 @@
 namespace pellucid::tile {
 
 /// A range's largest extent, rounded up to a multiple of `unit`.
-inline int padded(const Node& range, int unit) { return static_cast<int>(divide_up(range[0].max(), unit)) * unit; }
+inline int padded(const Node& range, int unit) { return static_cast<int>(round_up(range[0].max(), unit)); }
 
 /// Deals the tiles of rows in a stack of matrices to blocks that persist, so that one tile's loads run under the end of
 /// the tile before. Where the work grows or shrinks along the rows, a plan's band of two takes a tile from each end,
