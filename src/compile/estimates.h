@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pellucid/compile/compile.h"
+#include "pellucid/ir/node.h"
 
 namespace pellucid {
 

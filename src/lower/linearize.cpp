@@ -27,10 +27,8 @@ class Linearizer {
  public:
   Linearizer(const Node& body, bool hoists) : hoists_(hoists) {
     for (const Node& node : toposort(body, [](const Node& node) { return !is_described_by_host(node); })) {
-      if (node.is(Op::Store)) written_.insert(node[0][0]);
-      if (node.is(Op::FragmentStore)) written_.insert(node[0][0]);
+      if (node.is(Op::Store) || node.is(Op::FragmentStore) || node.is(Op::Atomic)) written_.insert(node[0][0]);
       if (is_declaration(node)) list(node, 0);
-      if (node.is(Op::Atomic)) written_.insert(node[0][0]);
     }
     run(body);
   }

@@ -1,8 +1,9 @@
 #include "lower/lower.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
-#include "base/fail.h"
 #include "ir/custom.h"
 #include "lower/linearize.h"
 #include "lower/math.h"

@@ -2,7 +2,6 @@
 
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/linear.h"
-#include "symbolic/coordinates.h"
 
 namespace pellucid::lower {
 namespace {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "pellucid/ir/build.h"
-#include "pellucid/ir/graph.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
-#include "schedule/fuse.h"
 #include "schedule/launching.h"
 #include "symbolic/coordinates.h"
 

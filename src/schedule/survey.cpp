@@ -192,8 +192,8 @@ NodeMap<Upstream> survey(const Nodes& live, const NodeSet& stored) {
   NodeMap<Recipe> recipes;
   Regions regions(live, stored);
   for (const Node& node : live) {
-    Upstream facts{.varying = varying_axes(node, varying)};
-    varying.emplace(node, facts.varying);
+    varying.emplace(node, varying_axes(node, varying));
+    Upstream facts;
     facts.tiled = node.is(Op::Call) || is_contraction(node, varying);
     for (const Node& operand : operands_of(node)) facts.depth = std::max(facts.depth, known.at(operand).depth);
     facts.depth += facts.tiled ? 1 : 0;

@@ -5,7 +5,7 @@
 
 namespace pellucid::schedule {
 
-/// The tensors that a node computes with: its sources without shapes, starts and an attention's definition.
+/// The tensors that a node computes with: not its shapes and starts, a Call's definition, or what an After follows.
 std::span<const ir::Node> operands_of(const ir::Node& node);
 
 /// The tensors that `outputs` need, each after its operands.
@@ -28,7 +28,6 @@ inline constexpr int kMostNormCost = 10;
 
 /// What fusion needs to know of the graph above a tensor.
 struct Upstream {
-  AxisSet varying = 0;
   bool tiled = false;   ///< It is a contraction or an attention, which lays out its whole kernel.
   bool cheap = false;   ///< Computing it again costs less than storing and loading it.
   bool light = false;   ///< The same, as long as no kernel needs an element twice.

@@ -106,7 +106,6 @@ int vector_width(const Node& expression, const Node& range, const Target& target
                       static_cast<int>(std::min<std::int64_t>(aligned, target.vector_bytes / narrowest)));
 }
 
-// A checked index counts even if it is computed, since only a Map can report it.
 bool reads_memory(const Node& expression) {
   return !find_all(expression, Op::Load).empty() || !find_all(expression, Op::CheckIndex).empty();
 }

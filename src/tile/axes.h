@@ -28,7 +28,7 @@ double contiguous_bytes(const Node& expression, const Node& range);
 /// How many elements along `range` to access at once.
 int vector_width(const Node& expression, const Node& range, const Target& target);
 
-/// Whether an expression holds a Load.
+/// Whether an expression holds a Load or a CheckIndex, which counts since only a Map can report it.
 bool reads_memory(const Node& expression);
 
 /// acc op value, as one Fma where that is a float product added on.

@@ -14,8 +14,7 @@ inline constexpr int kStrip = 48;
 /// How `a` is read.
 struct RowAccess {
   bool in_place = false;
-  /// Where its address is linear in k only piece by piece, as a convolution's windows are: the terms in a piece. Else
-  /// 0.
+  /// Where its address is linear in k only piece by piece, as a convolution's windows are: the terms in a piece.
   int piece = 0;
 
   /// The terms in one chain of sums: whole pieces.

@@ -1,7 +1,5 @@
 #include "tile/builder.h"
 
-#include <algorithm>
-
 #include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"

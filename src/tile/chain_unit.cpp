@@ -2,7 +2,6 @@
 
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
-#include "tile/axes.h"
 #include "tile/chain_weights.h"
 #include "tile/unit_walk.h"
 

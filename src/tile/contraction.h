@@ -29,7 +29,7 @@ bool worth_tiling(DType accumulator, const Node& rows, const Node& columns);
 std::optional<Contraction> find_contraction(const Node& reduce, const Nodes& kept, const Node& group = ir::tuple({}));
 
 /// Tiles a contraction with the best row of the target's matrix table that can take its operands. Gives nothing for
-/// integers that no row takes.
+/// a type that no row takes.
 std::optional<Tiled> contract(Contraction product, const Target& target, const Planner& planner);
 
 /// The tiles that a plan cuts a stack of products into. Those of a cluster lie one above the other, and count as one.

@@ -28,7 +28,7 @@ std::string describe(const Plan& plan) {
 
 Plan Planner::choose(const Plan& usual, const std::function<Plans()>& others) const {
   if (wanted_.empty() && offered_ == nullptr) return usual;
-  Plan chosen = usual;  // `others` may grow the list that `usual` lies in.
+  Plan chosen = usual;
   Plans all = others();
   all.insert(all.begin(), chosen);
   std::unordered_set<std::string> seen;

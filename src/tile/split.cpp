@@ -16,6 +16,25 @@ constexpr std::int64_t kMostShares = 64;
 constexpr std::int64_t kLeastShare = 256;
 constexpr std::int64_t kShareUnit = 64;
 
+/// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
+double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
+  constexpr double kProductsPerCycle = 2048;
+  // Rows that do not start on a line of the cache take two requests each, and more bytes if they start inside a sector.
+  const auto elements_per_cycle = [&](std::int64_t pitch) {
+    return pitch % plan.depth == 0 ? 25.0 : (pitch % (plan.depth / 4) == 0 ? 19.0 : 14.5);
+  };
+  // A lone group leaves the unit idle between its products.
+  const double stall = plan.row_threads == 1 ? 1.25 : 1;
+  const double area = plan.rows * plan.columns;
+  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
+  const double loading = plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n);
+  // Narrow tiles read `a` from shared memory more often for each product.
+  const double step =
+      plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) + loaded / 16;
+  const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
+  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 3000 : 0);
+}
+
 std::int64_t share_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
   // The second launch, and the partial sums on their way in again, and out as far as products do not hide that.
   constexpr double kLaunchCycles = 5000;
@@ -41,25 +60,6 @@ std::int64_t share_for_groups(const ProductSize& size, const MatrixRow& row, con
 ProductSize typical_size(const Contraction& product) {
   return {typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
           typical(product.k[0])};
-}
-
-/// Clock cycles of one processor: each step takes as long as its products or its loads from L2, whichever is longer.
-double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
-  constexpr double kProductsPerCycle = 2048;
-  // Rows that do not start on a line of the cache take two requests each, and more bytes if they start inside a sector.
-  const auto elements_per_cycle = [&](std::int64_t pitch) {
-    return pitch % plan.depth == 0 ? 25.0 : (pitch % (plan.depth / 4) == 0 ? 19.0 : 14.5);
-  };
-  // A lone group leaves the unit idle between its products.
-  const double stall = plan.row_threads == 1 ? 1.25 : 1;
-  const double area = plan.rows * plan.columns;
-  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
-  const double loading = plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n);
-  // Narrow tiles read `a` from shared memory more often for each product.
-  const double step =
-      plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) + loaded / 16;
-  const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
-  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 3000 : 0);
 }
 
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {

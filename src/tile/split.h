@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "tile/contraction.h"
 
 namespace pellucid::tile {
@@ -19,8 +17,7 @@ struct ProductSize {
 
 ProductSize typical_size(const Contraction& product);
 
-/// The cost model of a row of group scope: clock cycles for a plan, and the plans, best first.
-double cycles(const Plan& plan, const ProductSize& size, const Target& target);
+/// The plans for a row of group scope, best first.
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target);
 
 /// How much of the summed axis one block should take: all of it, unless that leaves processors idle. A share divides

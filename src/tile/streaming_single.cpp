@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/streaming.h"

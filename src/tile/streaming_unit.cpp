@@ -1,9 +1,7 @@
 #include <algorithm>
 
-#include "pellucid/symbolic/linear.h"
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
-#include "tile/axes.h"
 #include "tile/results.h"
 #include "tile/running_softmax.h"
 #include "tile/unit_walk.h"

@@ -16,10 +16,11 @@ namespace pellucid {
 
 /// One distinct kernel at each of its stages.
 ///
-/// `source` defines the entry point `program.name`, which no kernel with another source has, and includes no header.
-/// Several sources of one language may be joined into one file. A C entry point runs a span of blocks:
+/// `source` defines the entry point `program.name`, which no kernel with another source has, and includes no header
+/// but its compiler's own. Several sources of one language, except SPIR-V modules, may be joined into one file. A C
+/// entry point runs a span of blocks:
 ///
-///     void name(void* const* buffers, const int64_t* scalars, int64_t first_block, int64_t end_block, void* local);
+///     void name(void* const* buffers, const int64_t* scalars, int64_t first_block, int64_t end_block, char* local);
 ///
 /// A CUDA entry point takes its buffers, its scalars and its views, in that order, on a one-dimensional grid with
 /// `local_bytes` of dynamic shared memory. Its buffers start at multiples of 16 bytes.
