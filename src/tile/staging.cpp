@@ -66,7 +66,7 @@ int resident_blocks(int registers, int shared_bytes, const Target& target) {
   return std::max(std::min(kRegisterFile / registers, static_cast<int>(target.local_bytes / shared_bytes)), 1);
 }
 
-StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows)
+StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Banking banking)
     : value_(value),
       outer_(outer),
       k_(k),
@@ -74,7 +74,7 @@ StagedOperand::StagedOperand(const Node& value, const Node& outer, const Node& k
       transposed_(contiguous_bytes(value, outer) > contiguous_bytes(value, k)),
       plain_(unwidened(value).is(Op::Load) && depends_on(unwidened(value)[0], k)),
       vector_(widest_vector(value, transposed_ ? outer : k, target.vector_bytes / size_of(dtype_))),
-      swizzles_(rows == Rows::Swizzled && target.matrix_loads && (!transposed_ || is_half(dtype_))),
+      swizzles_(banking == Banking::Swizzled && target.matrix_loads && (!transposed_ || is_half(dtype_))),
       alignment_(target.matrix_loads ? kSwizzleAlignment : kRowAlignment) {}
 
 // Either way the eight rows of a fragment load hit every bank. A swizzle also keeps each line of a background copy

@@ -16,7 +16,7 @@ Place corner(const Node& range, const Node& start, int size);
 int resident_blocks(int registers, int shared_bytes, const Target& target);
 
 /// How a tile's rows are spread over the banks of shared memory.
-enum class Rows : std::uint8_t {
+enum class Banking : std::uint8_t {
   Padded,
   Swizzled,  ///< If the target's special load can read it. It takes less memory, and more registers for addresses.
 };
@@ -24,7 +24,8 @@ enum class Rows : std::uint8_t {
 /// An operand as a matrix of [outer, k].
 class StagedOperand {
  public:
-  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target, Rows rows = Rows::Swizzled);
+  StagedOperand(const Node& value, const Node& outer, const Node& k, const Target& target,
+                Banking banking = Banking::Swizzled);
 
   /// Whether its elements lie side by side along `outer`. Its tiles are then [k, outer].
   [[nodiscard]] bool transposed() const { return transposed_; }

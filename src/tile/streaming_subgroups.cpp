@@ -107,9 +107,9 @@ std::optional<Tiled> stream_on_subgroups(const Attention& attention, const Matri
   const int width = in_whole_fragments(attention.width, row);
   // A swizzle speeds up copies and takes registers. The queries are copied only once, and wide sums leave few to spare.
   const Operands operands{
-      {attention.q, attention.query, attention.depth, target, Rows::Padded},
+      {attention.q, attention.query, attention.depth, target, Banking::Padded},
       {attention.k, attention.key, attention.depth, target},
-      {attention.v, attention.width, attention.key, target, width > 64 ? Rows::Padded : Rows::Swizzled},
+      {attention.v, attention.width, attention.key, target, width > 64 ? Banking::Padded : Banking::Swizzled},
       in_whole_fragments(attention.depth, row),
       width};
   const Plans plans = plans_for(attention, operands, row, target);
