@@ -21,30 +21,23 @@ struct Close {
 };
 using File = std::unique_ptr<std::FILE, Close>;
 
-[[noreturn]] void cannot(std::string_view verb, const std::string& path, int code = errno) {
-  throw FileError(fmt::format("cannot {} {}: {}", verb, path, std::generic_category().message(code)));
+[[noreturn]] void cannot_read(const std::string& path, int code = errno) {
+  throw FileError(fmt::format("cannot read {}: {}", path, std::generic_category().message(code)));
 }
 
 }  // namespace
 
 std::string read_text(const std::string& path) {
   const File file(std::fopen(path.c_str(), "rb"));
-  if (!file) cannot("read", path);
+  if (!file) cannot_read(path);
   std::string text;
   std::array<char, 16384> piece{};
   while (const std::size_t count = std::fread(piece.data(), 1, piece.size(), file.get())) {
     text.append(piece.data(), count);
-    if (text.size() > kLongestText) cannot("read", path, EFBIG);
+    if (text.size() > kLongestText) cannot_read(path, EFBIG);
   }
-  if (std::ferror(file.get()) != 0) cannot("read", path);
+  if (std::ferror(file.get()) != 0) cannot_read(path);
   return text;
-}
-
-void write_text(const std::string& path, std::string_view text) {
-  const File file(std::fopen(path.c_str(), "wb"));
-  if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() || std::fflush(file.get()) != 0) {
-    cannot("write", path);
-  }
 }
 
 void make_folder(const std::string& path) {

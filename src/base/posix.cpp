@@ -53,6 +53,20 @@ Descriptor::~Descriptor() {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+void fail_to(std::string_view action, const std::string& path) {
+  fail<FileError>("cannot {} {}: {}", action, path, last_error());
+}
+
+void refuse_nul(const std::string& path) {
+  if (const std::size_t at = path.find('\0'); at != std::string::npos)
+    fail<FileError>("the path that starts with \"{}\" holds a null byte", path.substr(0, at));
+}
+
+std::string folder_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
+}
+
 std::optional<std::string> read_all(const Descriptor& file) {
   constexpr std::size_t kPiece = 4096;
   struct stat status{};

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-/// Files and processes, for the code that drives toolchains and caches their output.
+/// Files and processes.
 namespace pellucid::posix {
 
 /// An open file descriptor, or -1.
@@ -25,6 +25,13 @@ class Descriptor {
 
 /// The system's words for `errno`.
 std::string last_error();
+/// Throws FileError, such as "cannot write a.txt: ", with those words.
+[[noreturn]] void fail_to(std::string_view action, const std::string& path);
+
+/// Throws FileError for a path with a null byte, since the system would take the part before it for the whole.
+void refuse_nul(const std::string& path);
+/// The path up to its last slash, or ".".
+std::string folder_of(const std::string& path);
 
 /// From the start of the file, wherever its position is.
 std::optional<std::string> read_all(const Descriptor& file);

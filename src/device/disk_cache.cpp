@@ -5,11 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <ctime>
 #include <tuple>
 
+#include "base/atomic_file.h"
 #include "base/digest.h"
 #include "base/fail.h"
 #include "base/posix.h"
@@ -21,7 +20,6 @@ namespace {
 // An entry is this line, then the digest of its key and value, then the value.
 constexpr std::string_view kHeader = "pellucid cache 1\n";
 constexpr std::string_view kEntrySuffix = ".entry";
-constexpr std::string_view kPartialMark = ".partial-";
 constexpr std::int64_t kDefaultMiB = 1024;
 constexpr std::time_t kAbandonedSeconds = 3600;
 
@@ -45,11 +43,11 @@ std::string path_of(const std::string& folder, std::string_view key) {
 std::vector<File> files_in(const std::string& folder) {
   std::vector<File> files;
   for (const std::string& name : posix::list_folder(folder)) {
-    if (!is_key(std::string_view(name).substr(0, kDigestLength))) continue;
-    const std::string_view rest = std::string_view(name).substr(kDigestLength);
-    File file{.path = folder + "/" + name, .partial = rest.starts_with(kPartialMark)};
+    const std::string_view key = std::string_view(name).substr(0, kDigestLength);
+    const bool entry = is_key(key) && std::string_view(name).substr(key.size()) == kEntrySuffix;
+    File file{.path = folder + "/" + name, .partial = AtomicFile::is_temporary(name)};
     struct stat status{};
-    if ((!file.partial && rest != kEntrySuffix) || lstat(file.path.c_str(), &status) != 0) continue;
+    if ((!entry && !file.partial) || lstat(file.path.c_str(), &status) != 0) continue;
     file.used = status.st_mtim;
     file.bytes = static_cast<std::uint64_t>(status.st_size);
     files.push_back(std::move(file));
@@ -115,15 +113,15 @@ std::optional<std::string> DiskCache::write(std::string_view key, std::string_vi
   if (!problem_.empty()) return problem_;
   const std::string path = path_of(folder_, key);
   make_folders(folder_);
-  std::string partial = fmt::format("{}/{}{}XXXXXX", folder_, key, kPartialMark);
-  const posix::Descriptor file(mkostemp(partial.data(), O_CLOEXEC));
-  if (posix::write_all(file, fmt::format("{}{}", kHeader, digest({key, value}))) && posix::write_all(file, value) &&
-      std::rename(partial.c_str(), path.c_str()) == 0) {
+  try {
+    AtomicFile file(path, AtomicFile::Use::Cache, "to " + folder_);
+    file.append(fmt::format("{}{}", kHeader, digest({key, value})));
+    file.append(value);
+    file.commit();
     return std::nullopt;
+  } catch (const FileError& error) {
+    return error.what();
   }
-  std::string reason = fmt::format("cannot write to {}: {}", folder_, posix::last_error());
-  if (file) unlink(partial.c_str());
-  return reason;
 }
 
 DiskCache::Usage DiskCache::usage() const {

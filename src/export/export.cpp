@@ -1,9 +1,11 @@
 #include "pellucid/export/export.h"
 
 #include <algorithm>
+#include <deque>
 #include <set>
 #include <tuple>
 
+#include "base/atomic_file.h"
 #include "base/fail.h"
 #include "export/c_text.h"
 #include "export/variant.h"
@@ -89,11 +91,15 @@ Exported export_function(const BoundGraph& call, const ExportOptions& options) {
     files.push_back({part, std::string(runtime_file(part))});
   files.push_back(makefile_for(name, files));
 
-  // An earlier export stays whole until all that can go wrong but the disk is behind us.
+  // An earlier export stays whole until all of this one is on the disk.
   const std::string library = build_library(name, files);
-  sources.weights.write(exported.weights);
-  formats::write_file(exported.library, library);
-  for (const SourceFile& file : files) formats::write_file(exported.sources.emplace_back(path(file.name)), file.text);
+  std::deque<AtomicFile> written;
+  sources.weights.write(written.emplace_back(exported.weights));
+  written.emplace_back(exported.library).append(library);
+  for (const SourceFile& file : files)
+    written.emplace_back(exported.sources.emplace_back(path(file.name))).append(file.text);
+  for (AtomicFile& file : written) file.sync();
+  for (AtomicFile& file : written) file.commit();
   exported.library_bytes = std::ssize(library);
   exported.weights_bytes = static_cast<std::int64_t>(sources.weights.bytes());
   return exported;

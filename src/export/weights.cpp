@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "base/digest.h"
-#include "formats/file.h"
 
 namespace pellucid::exporting {
 namespace {
@@ -48,16 +47,14 @@ std::string WeightsFile::header() const {
   return fmt::format(R"({{"{}", {}, {}, "{}"}})", kMagic, kVersion, end_, digest({digests_}));
 }
 
-void WeightsFile::write(const std::string& path) const {
+void WeightsFile::write(AtomicFile& file) const {
   std::string start(kMagic);
   for (const std::uint64_t number : {kVersion, end_})
     start.append(reinterpret_cast<const char*>(&number), sizeof number);
   start += digest({digests_});
   start.resize(kAlignment);
-  formats::AtomicFile file(path);
   file.append(start);
   for (const Weight& weight : weights_) file.append(padded(weight));
-  file.commit();
 }
 
 }  // namespace pellucid::exporting

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/atomic_file.h"
 #include "pellucid/device/buffer.h"
 
 namespace pellucid::exporting {
@@ -19,8 +20,7 @@ class WeightsFile {
   [[nodiscard]] std::string header() const;
   [[nodiscard]] std::uint64_t bytes() const { return end_; }
 
-  /// Replaces the file whole, or not at all.
-  void write(const std::string& path) const;
+  void write(AtomicFile& file) const;
 
  private:
   static constexpr std::size_t kAlignment = 256;

@@ -6,11 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
-#include <chrono>
 #include <utility>
 
+#include "base/atomic_file.h"
 #include "base/fail.h"
 #include "base/mappings.h"
 #include "pellucid/base/interrupts.h"
@@ -18,16 +17,8 @@
 namespace pellucid::formats {
 namespace {
 
-constexpr const char* kOwnFiles = "/proc/self/fd";
-
-[[noreturn]] void fail_to(std::string_view action, const std::string& path) {
-  fail<FileError>("cannot {} {}: {}", action, path, posix::last_error());
-}
-
-/// The system would take the part before it for the whole path.
-void refuse_nul(const std::string& path) {
-  if (path.find('\0') != std::string::npos) fail<FileError>("the path {} holds a null byte", formats::quoted(path));
-}
+using posix::fail_to;
+using posix::refuse_nul;
 
 template <class Call>
 auto until_not_interrupted(const Call& call) {
@@ -40,13 +31,6 @@ auto until_not_interrupted(const Call& call) {
 bool has_type(const std::string& path, mode_t type) {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == type;
-}
-
-// The clock keeps the name apart from one that a killed process with the same id left behind.
-std::string temporary_beside(const std::string& path) {
-  static std::atomic<unsigned> count = 0;
-  return fmt::format("{}/.pellucid-{}-{}-{:x}.tmp", folder_of(path), ::getpid(), count++,
-                     std::chrono::system_clock::now().time_since_epoch().count());
 }
 
 }  // namespace
@@ -119,46 +103,9 @@ void File::lock() {
 
 void File::unlock() { ::flock(descriptor_.get(), LOCK_UN); }
 
-AtomicFile::AtomicFile(const std::string& path) : temporary_(temporary_beside(path)), file_(create(path)) {}
-
-File AtomicFile::create(const std::string& path) {
-  refuse_nul(path);
-  struct stat replaced{};
-  const bool exists = ::stat(path.c_str(), &replaced) == 0;
-  if (exists && !S_ISREG(replaced.st_mode)) fail<FileError>("cannot write {}: it is not a regular file", path);
-  const mode_t mode = exists ? replaced.st_mode & 0777 : 0666;
-  const bool can_be_linked = ::access(kOwnFiles, X_OK) == 0;
-  int descriptor = can_be_linked ? ::open(folder_of(path).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode) : -1;
-  has_name_ = descriptor < 0;
-  if (has_name_) descriptor = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-  if (descriptor < 0) fail_to("write", path);
-  if (exists) ::fchmod(descriptor, mode);  // The umask has no say over a file that is there.
-  return {descriptor, path};
-}
-
-AtomicFile::~AtomicFile() {
-  if (has_name_) ::unlink(temporary_.c_str());
-}
-
-void AtomicFile::commit() {
-  file_.sync();
-  const std::string own = fmt::format("{}/{}", kOwnFiles, file_.descriptor_.get());
-  if (!has_name_ && ::linkat(AT_FDCWD, own.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-    fail_to("write", file_.path());
-  }
-  has_name_ = true;
-  rename_file(temporary_, file_.path());
-  has_name_ = false;
-}
-
 bool is_file(const std::string& path) { return has_type(path, S_IFREG); }
 
 bool is_folder(const std::string& path) { return has_type(path, S_IFDIR); }
-
-std::string folder_of(const std::string& path) {
-  const std::size_t slash = path.rfind('/');
-  return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
-}
 
 void make_folders(const std::string& path) {
   refuse_nul(path);

@@ -38,39 +38,17 @@ class File {
   void unlock();
 
  private:
-  friend class AtomicFile;
   File(int descriptor, std::string path);
 
   posix::Descriptor descriptor_;
   std::string path_;
 };
 
-/// A file that replaces `path` whole on `commit`, and otherwise leaves it as it was. Where the file system allows, it
-/// has no name until then, so that a process which is killed leaves nothing behind.
-class AtomicFile {
- public:
-  explicit AtomicFile(const std::string& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
-
-  void append(std::string_view bytes) { file_.append(bytes); }
-  void commit();
-
- private:
-  File create(const std::string& path);
-
-  std::string temporary_;
-  bool has_name_ = false;
-  File file_;
-};
-
 /// Both follow symbolic links.
 bool is_file(const std::string& path);
 bool is_folder(const std::string& path);
 
-/// The path up to its last slash, or ".".
-std::string folder_of(const std::string& path);
+using posix::folder_of;
 
 /// Creates a folder and any that are missing above it.
 void make_folders(const std::string& path);
@@ -79,6 +57,7 @@ void rename_file(const std::string& from, const std::string& to);
 
 /// Refuses a file of more than `limit` bytes, and a Git LFS pointer.
 std::string read_file(const std::string& path, std::uint64_t limit);
+/// Through an AtomicFile.
 void write_file(const std::string& path, std::string_view contents);
 
 /// Throws if `start`, the first bytes of a file, are those of a Git LFS pointer.

@@ -1,6 +1,4 @@
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +8,7 @@
 #include "base/lasting.h"
 #include "base/posix.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/files.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/device/backend.h"
@@ -24,6 +23,7 @@ constexpr std::string_view kKind = "pellucid plans ";
 constexpr std::string_view kFirstLine = "pellucid plans 1";
 constexpr std::string_view kLastLine = "end";
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kContents = "the plans";
 constexpr std::int64_t kLargestFile = 16'000'000;
 
 using Key = std::array<std::string, 3>;  // The device, the policy and the kernel.
@@ -46,6 +46,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 Entries read_plans(const std::string& path) {
+  posix::refuse_nul(path);
   if (struct stat status{}; stat(path.c_str(), &status) == 0) {
     if (!S_ISREG(status.st_mode)) fail<FileError>("cannot read the plans in {}: it is not a regular file", path);
     if (status.st_size > kLargestFile)
@@ -121,27 +122,10 @@ void save_plans(const std::string& path) {
     for (const auto& [key, entry] : all.entries)
       text += fmt::format("{}\t{}\t{}\t{}\t{}\n", key[0], key[1], key[2], entry.name, entry.plan);
   }
-  text += fmt::format("{}\n", kLastLine);
-  std::string partial = path + ".partial-XXXXXX";
-  const posix::Descriptor file(mkostemp(partial.data(), O_CLOEXEC));
-  if (file && posix::write_all(file, text) && fchmod(file.get(), 0644) == 0 && fsync(file.get()) == 0 &&
-      std::rename(partial.c_str(), path.c_str()) == 0) {
-    return;
-  }
-  const std::string reason = posix::last_error();
-  if (file) unlink(partial.c_str());
-  fail<FileError>("cannot write the plans to {}: {}", path, reason);
+  write_text(path, fmt::format("{}{}\n", text, kLastLine), kContents);
 }
 
-void check_plans_path(const std::string& path) {
-  struct stat status{};
-  if (stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode))
-    fail<FileError>("cannot write the plans to {}: it is a folder", path);
-  std::string partial = path + ".partial-XXXXXX";
-  const posix::Descriptor file(mkostemp(partial.data(), O_CLOEXEC));
-  if (!file) fail<FileError>("cannot write the plans to {}: {}", path, posix::last_error());
-  unlink(partial.c_str());
-}
+void check_plans_path(const std::string& path) { check_can_write(path, kContents); }
 
 void clear_plans() {
   Table& all = table();

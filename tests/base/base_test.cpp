@@ -1,11 +1,16 @@
+#include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <thread>
 
 #include "base/thread.h"
 #include "device/support.h"
 #include "pellucid/base/decisions.h"
+#include "pellucid/base/files.h"
 #include "pellucid/base/switches.h"
 #include "pellucid/base/threads.h"
 
@@ -111,6 +116,64 @@ TEST(Threads, AParallelRunFinishesEveryJobAndRethrowsTheFirstFailure) {
   };
   EXPECT_EQ(message_of<ValueError>([&] { run_in_parallel(runs.size(), 4, work); }), "6");
   EXPECT_EQ(runs, std::vector<int>(20, 1));
+}
+
+TEST(Files, AWriteThatRunsOutOfRoomLeavesTheOldText) {
+  const posix::TemporaryFolder folder;
+  const std::string path = folder.path() + "/report";
+  write_text(path, "old");
+  rlimit usual{};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
+  const rlimit small{4096, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  const std::string message = message_of<FileError>([&] { write_text(path, std::string(8192, 'x'), "the report"); });
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_EQ(message, "cannot write the report to " + path + ": File too large");
+  EXPECT_EQ(posix::read_file(path), "old");
+  EXPECT_EQ(posix::list_folder(folder.path()), std::vector<std::string>{"report"});
+}
+
+TEST(Files, TextGoesThroughLinksAlsoToAFileThatIsNotThereYet) {
+  const posix::TemporaryFolder folder;
+  const std::string first = folder.path() + "/first";
+  const std::string second = folder.path() + "/second";
+  ASSERT_EQ(symlink(second.c_str(), first.c_str()), 0);
+  ASSERT_EQ(symlink("file", second.c_str()), 0);
+  check_can_write(first);
+  EXPECT_EQ(posix::list_folder(folder.path()).size(), 2);
+  for (const char* text : {"a longer text", "short"}) {
+    write_text(first, text);
+    EXPECT_EQ(posix::read_file(folder.path() + "/file"), text);
+  }
+}
+
+TEST(Files, APipeAndAnOpenDescriptorAreWrittenInPlace) {
+  const posix::TemporaryFolder folder;
+  const std::string pipe = folder.path() + "/pipe";
+  ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
+  check_can_write(pipe);
+  const posix::Descriptor reader(open(pipe.c_str(), O_RDONLY | O_NONBLOCK));
+  write_text(pipe, "abc");
+  std::string text(3, ' ');
+  EXPECT_EQ(read(reader.get(), text.data(), text.size()), 3);
+  EXPECT_EQ(text, "abc");
+
+  const posix::Descriptor redirected(open((folder.path() + "/file").c_str(), O_RDWR | O_CREAT, 0600));
+  write_text("/dev/fd/" + std::to_string(redirected.get()), "def");
+  EXPECT_EQ(posix::read_all(redirected), "def");
+}
+
+TEST(Files, APathThatCannotBeWrittenIsRefusedByBoth) {
+  const posix::TemporaryFolder folder;
+  ASSERT_EQ(symlink("loop", (folder.path() + "/loop").c_str()), 0);
+  for (const std::string& path : {folder.path(), folder.path() + "/loop", folder.path() + "/missing/file",
+                                  folder.path() + std::string("/a\0b", 4), std::string()}) {
+    EXPECT_THROW(check_can_write(path), FileError) << path;
+    EXPECT_THROW(write_text(path, "text"), FileError) << path;
+  }
+  EXPECT_EQ(posix::list_folder(folder.path()), std::vector<std::string>{"loop"});
 }
 
 }  // namespace

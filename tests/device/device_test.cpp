@@ -230,11 +230,24 @@ TEST_F(Cache, TrimmingKeepsWhatWasUsedLastAndLeavesOtherFiles) {
   EXPECT_EQ(posix::list_folder(cold.kernels()), std::vector<std::string>{"notes.txt"});
 }
 
+TEST_F(Cache, TrimmingRemovesWhatAKilledWriterLeftLongAgo) {
+  ASSERT_EQ(cache.write(key(0), "code"), std::nullopt);
+  const std::string old = cold.kernels() + "/.pellucid-1-0-0.tmp";
+  posix::write_new_file(old, "half");
+  posix::write_new_file(cold.kernels() + "/.pellucid-2-0-0.tmp", "half");
+  const timespec times[] = {{.tv_sec = 1000}, {.tv_sec = 1000}};
+  utimensat(AT_FDCWD, old.c_str(), times, 0);
+  cache.trim();
+  EXPECT_EQ(posix::list_folder(cold.kernels()), (std::vector<std::string>{".pellucid-2-0-0.tmp", key(0) + ".entry"}));
+}
+
 TEST_F(Cache, IsPrivateAndDistrustsAFolderThatIsNot) {
   ASSERT_EQ(cache.write(key(0), "code"), std::nullopt);
   struct stat status{};
   stat(cold.kernels().c_str(), &status);
   EXPECT_EQ(status.st_mode & 0777, 0700);
+  stat(path(0).c_str(), &status);
+  EXPECT_EQ(status.st_mode & 0777, 0600);
   chmod(cold.kernels().c_str(), 0777);
   const DiskCache shared(cold.kernels(), 2500);
   EXPECT_TRUE(has(shared.problem(), "other users can write"));

@@ -286,6 +286,17 @@ def test_what_cannot_be_exported_says_why_and_leaves_an_earlier_export_whole(exp
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def test_an_export_that_cannot_write_its_last_file_leaves_the_earlier_one(tmp_path):
+    x = pel.ones(3, device="cpu")
+    pel.export(pel.exp, x, output=tmp_path)
+    (tmp_path / "model.mk").unlink()
+    (tmp_path / "model.mk").mkdir()
+    before = {path: path.is_dir() or path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(pel.FileError, match=r"cannot write .*model\.mk"):
+        pel.export(pel.sin, x, output=tmp_path)
+    assert {path: path.is_dir() or path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_a_c_program_runs_minilm_with_the_bits_of_the_jit(tmp_path):
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     done = run_program("export", path, "--output", tmp_path, "--device=cpu", "--json")

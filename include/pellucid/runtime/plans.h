@@ -13,7 +13,7 @@ namespace pellucid {
 /// Adds the plans of a file. Throws FileError, and changes nothing, if it is unreadable, damaged or of another version.
 void pin_plans(const std::string& path);
 
-/// Writes all plans. The file is replaced whole or not at all.
+/// Writes all plans, as write_text() does: a file is replaced whole or not at all.
 void save_plans(const std::string& path);
 
 /// Throws what save_plans() would, and writes nothing. Ask before a long search.
