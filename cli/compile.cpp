@@ -8,6 +8,7 @@
 #include "files.h"
 #include "model_options.h"
 #include "output.h"
+#include "pellucid/base/files.h"
 #include "pellucid/device/host_allocator.h"
 #include "pellucid/ir/text.h"
 #include "pellucid/runtime/profile.h"

@@ -9,6 +9,7 @@
 #include "files.h"
 #include "model_options.h"
 #include "output.h"
+#include "pellucid/base/files.h"
 
 namespace pellucid::cli {
 namespace {

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstring>
 
+#include "base/atomic_file.h"
 #include "base/fail.h"
 #include "formats/tensor_data.h"
 #include "pellucid/tensor/creation.h"
@@ -109,7 +110,7 @@ void save_npy(const std::string& path, const Tensor& tensor) {
       fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}", code_of(dtype), extents);
   // The data starts at a multiple of 64 bytes.
   header.append(63 - (10 + header.size()) % 64, ' ').push_back('\n');
-  formats::AtomicFile file(path);
+  AtomicFile file(path);
   file.append(kMagic);
   file.append(std::string{1, 0, static_cast<char>(header.size() & 255), static_cast<char>(header.size() >> 8)});
   file.append(header);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/atomic_file.h"
 #include "base/fail.h"
 #include "formats/file.h"
 #include "formats/json.h"
@@ -166,7 +167,7 @@ void save(const std::string& path, const std::map<std::string, Tensor>& tensors,
     }
   }
 
-  formats::AtomicFile file(path);
+  AtomicFile file(path);
   file.append(formats::write_safetensors_header(header));
   std::string bytes;
   for (const StoredTensor& stored : header.tensors) {
