@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ctime>
 #include <tuple>
 
@@ -21,6 +22,7 @@ namespace {
 constexpr std::string_view kHeader = "pellucid cache 1\n";
 constexpr std::string_view kEntrySuffix = ".entry";
 constexpr std::int64_t kDefaultMiB = 1024;
+constexpr std::size_t kBytesBetweenTrims = std::size_t{4} << 20;
 constexpr std::time_t kAbandonedSeconds = 3600;
 
 struct File {
@@ -131,6 +133,13 @@ DiskCache::Usage DiskCache::usage() const {
     usage.bytes += file.bytes;
   }
   return usage;
+}
+
+void DiskCache::trim_now_and_then(std::size_t bytes_written) const {
+  static std::atomic<std::size_t> written{kBytesBetweenTrims};
+  if ((written += bytes_written) < kBytesBetweenTrims) return;
+  written = 0;
+  trim();
 }
 
 void DiskCache::shrink_to(std::uint64_t bytes) const {

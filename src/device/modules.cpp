@@ -16,8 +16,6 @@ namespace pellucid {
 namespace {
 
 constexpr std::size_t kKernelsInMemory = 2048;
-// Trimming lists the whole folder, so a process does it at its first write and then once in so many bytes.
-constexpr std::size_t kBytesBetweenTrims = std::size_t{4} << 20;
 
 LruCache<std::string, ModulePtr>& memory_cache() {
   return lasting([] { return LruCache<std::string, ModulePtr>(kKernelsInMemory); });
@@ -103,16 +101,12 @@ class Loader {
   }
 
   [[nodiscard]] std::optional<std::string> store(const Batch& batch, const std::string& bytes) const {
-    static std::atomic<std::size_t> written{kBytesBetweenTrims};
     const std::string key = digest({"batch", bytes});
     std::optional<std::string> problem = disk_.write(key, bytes);
     for (const Wanted* each : batch) {
       if (!problem) problem = disk_.write(each->key, key);
     }
-    if (!problem && (written += bytes.size()) >= kBytesBetweenTrims) {
-      written = 0;
-      disk_.trim();
-    }
+    if (!problem) disk_.trim_now_and_then(bytes.size());
     return problem;
   }
 

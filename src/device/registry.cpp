@@ -73,9 +73,9 @@ std::optional<std::string> problem_of(const std::string& name, const BackendEntr
 
 /// Names the back ends without opening them, which would start drivers only to word a message.
 std::string what_exists() {
-  std::string list;
-  for (const BackendEntry& backend : backends()) list += (list.empty() ? "" : ", ") + backend.prefix;
-  return "The back ends are " + list + ".";
+  std::vector<std::string> prefixes;
+  for (const BackendEntry& backend : backends()) prefixes.push_back(backend.prefix);
+  return "The back ends are " + joined(prefixes) + ".";
 }
 
 Device& best_device() {

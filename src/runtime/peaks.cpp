@@ -5,6 +5,7 @@
 #include "base/lru_cache.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/runtime/explain.h"
+#include "runtime/probes.h"
 
 namespace pellucid {
 namespace {
@@ -39,8 +40,7 @@ BufferPtr varied(Device& device, std::int64_t size, DType dtype) {
     ir::write_scalar(dtype, ir::Scalar::of(value), &pattern[i * size_of(dtype)]);
   }
   BufferPtr buffer = device.create_buffer(size, dtype, {.no_reuse = true});
-  for (std::size_t at = 0; at < buffer->bytes(); at += pattern.size())
-    buffer->copy_in(pattern.data(), pattern.size(), at);
+  fill_with(buffer, pattern);
   return buffer;
 }
 

@@ -14,9 +14,6 @@
 namespace pellucid {
 namespace {
 
-/// Trimming lists the whole folder, so it is done once in so many bytes.
-constexpr std::size_t kBytesBetweenTrims = std::size_t{4} << 20;
-
 /// The description of a GNU build id among a segment's notes, or nothing.
 std::string_view build_id_in(std::string_view notes) {
   const auto padded = [](std::size_t size) { return (size + 3) / 4 * 4; };
@@ -82,7 +79,6 @@ Compiled compile_or_load(const ir::Node& outputs, const Target& target, const Co
     }
   }
   Compiled compiled = compile(outputs, target, options);
-  static std::atomic<std::size_t> written{kBytesBetweenTrims};
   const std::string bytes = pack(outputs, compiled);
   if (const std::optional<std::string> problem = disk.write(key, bytes)) {
     publish({.site = "cache",
@@ -91,9 +87,8 @@ Compiled compile_or_load(const ir::Node& outputs, const Target& target, const Co
              .instead_of = "storing its schedule",
              .because = *problem,
              .slow_path = true});
-  } else if ((written += bytes.size()) >= kBytesBetweenTrims) {
-    written = 0;
-    disk.trim();
+  } else {
+    disk.trim_now_and_then(bytes.size());
   }
   return compiled;
 }

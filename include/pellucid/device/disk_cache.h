@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,14 +8,14 @@
 
 namespace pellucid {
 
-/// Compiled kernels in a folder that any number of processes share. An entry appears whole or not at all, and one
-/// that is damaged counts as missing. No failure of the disk is an error: the kernel is compiled again.
+/// Compiled kernels and schedules in a folder that any number of processes share. An entry appears whole or not at all,
+/// and one that is damaged counts as missing. No failure of the disk is an error: the work is done again.
 class DiskCache {
  public:
   /// An empty folder turns the cache off.
   DiskCache(std::string folder, std::uint64_t limit_bytes);
 
-  /// In PELLUCID_CACHE_DIR, else $XDG_CACHE_HOME/pellucid, else ~/.cache/pellucid, up to PELLUCID_CACHE_MB.
+  /// "kernels" in PELLUCID_CACHE_DIR, else $XDG_CACHE_HOME/pellucid, else ~/.cache/pellucid, up to PELLUCID_CACHE_MB.
   static DiskCache standard();
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
@@ -34,6 +35,8 @@ class DiskCache {
   [[nodiscard]] Usage usage() const;
   /// Removes the entries that were used least recently until the rest fit the limit.
   void trim() const { shrink_to(limit_bytes_); }
+  /// Trims after a process's first write and then once in a few megabytes, since it lists the whole folder.
+  void trim_now_and_then(std::size_t bytes_written) const;
   void clear() const { shrink_to(0); }
 
  private:
