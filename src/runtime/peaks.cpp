@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/lru_cache.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/runtime/explain.h"
@@ -71,11 +72,11 @@ double at_largest(std::initializer_list<std::int64_t> sizes, double (*work)(doub
 }
 
 double remembered(Device& device, std::string_view what, const std::function<double()>& measure) {
-  static auto* const known = new LruCache<std::string, double>(64);
+  auto& known = lasting([] { return LruCache<std::string, double>(64); });
   const std::string key = fmt::format("{} {} {}", device.name(), thread_count(), what);
-  if (const auto found = known->find(key)) return *found;
+  if (const auto found = known.find(key)) return *found;
   const double value = measure();
-  known->insert(key, value);
+  known.insert(key, value);
   return value;
 }
 

@@ -7,6 +7,7 @@
 
 #include "backends/vulkan/launch.h"
 #include "base/fail.h"
+#include "base/lasting.h"
 #include "base/posix.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/switches.h"
@@ -108,16 +109,19 @@ class Vulkan final : public Backend, private Renderer {
 
 /// One instance serves every device of a process.
 std::shared_ptr<const Driver> system_driver() {
-  static auto* const mutex = new ForkSafeMutex(ForkSafeMutex::Hold::Long);
-  static auto* const driver = new std::shared_ptr<const Driver>;
-  static std::uint32_t generation = 0;
-  const std::lock_guard lock(*mutex);
-  if (!*driver) {
-    *driver = std::make_shared<const Driver>(Driver::system_loader());
-    generation = fork_generation();
+  struct Shared {
+    ForkSafeMutex mutex{ForkSafeMutex::Hold::Long};
+    std::shared_ptr<const Driver> driver;
+    std::uint32_t generation = 0;
+  };
+  Shared& shared = lasting([] { return Shared(); });
+  const std::lock_guard lock(shared.mutex);
+  if (!shared.driver) {
+    shared.driver = std::make_shared<const Driver>(Driver::system_loader());
+    shared.generation = fork_generation();
   }
-  if (generation != fork_generation()) fail_after_fork();
-  return *driver;
+  if (shared.generation != fork_generation()) fail_after_fork();
+  return shared.driver;
 }
 
 VkPhysicalDevice numbered(const std::vector<VkPhysicalDevice>& devices, std::size_t number) {

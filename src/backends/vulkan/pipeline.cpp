@@ -82,7 +82,7 @@ void Pipeline::add_stats(KernelStats& stats) const {
   if (!context.hardware().features.statistics || list == nullptr) return;
 
   // Each driver has names of its own. These are NVIDIA's and those of Mesa's driver for AMD.
-  static const std::map<std::string_view, std::optional<std::int64_t> KernelStats::*> fields{
+  const std::map<std::string_view, std::optional<std::int64_t> KernelStats::*> fields{
       {"Register Count", &KernelStats::registers}, {"VGPRs", &KernelStats::registers},
       {"Stack Size", &KernelStats::stack_bytes},   {"Local Memory Size", &KernelStats::spill_bytes},
       {"Scratch size", &KernelStats::spill_bytes}, {"Shared Memory Size", &KernelStats::shared_bytes}};
