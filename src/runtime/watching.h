@@ -38,7 +38,7 @@ class WatchWith {
   const Start* outer_;
 };
 
-/// Whether this thread is inside verify(), a CheckNans or a WatchWith.
+/// Whether the innermost WatchWith has a `start`, or with none, whether this thread is inside verify() or a CheckNans.
 bool is_watching();
 Watcher watch(WatchedCall call);
 

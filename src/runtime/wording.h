@@ -5,7 +5,7 @@
 
 #include "pellucid/runtime/explain.h"
 
-/// What the text, the page and the comparison of explanations say in the same words.
+/// What the reports of explain(), verify() and tune() say in the same words.
 namespace pellucid::wording {
 
 using Row = std::vector<std::string>;

@@ -38,7 +38,8 @@ class Executable {
                                                    const ir::Bindings& bindings = {}) const = 0;
 
   [[nodiscard]] virtual Device& device() const = 0;
-  /// The kernels and launches. Null on a device that evaluates the tensor stage as it is.
+  /// The kernels and launches. Null on a device that evaluates the tensor stage as it is, on a group, and for a graph
+  /// with collectives across processes.
   [[nodiscard]] virtual const Compiled* compiled() const = 0;
 };
 
