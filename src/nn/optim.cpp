@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "base/fail.h"
-#include "ops/calls.h"
 #include "pellucid/device/buffer.h"
 #include "pellucid/tensor/array.h"
 #include "tensor/builder.h"
@@ -186,7 +185,7 @@ StateDict accumulate(const StateDict& total, const StateDict& gradients, double 
     if (!fresh) sum->second = sum->second + term;
     cells.push_back(&Cell::of(sum->second));
   }
-  if (!is_capturing() && !ops::is_differentiating()) evaluate(cells);
+  if (is_eager()) evaluate(cells);
   return sums;
 }
 

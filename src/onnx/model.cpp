@@ -6,8 +6,8 @@
 #include "base/join.h"
 #include "formats/file.h"
 #include "onnx/replayer.h"
-#include "ops/calls.h"
 #include "pellucid/tensor/creation.h"
+#include "tensor/evaluate.h"
 
 namespace pellucid::onnx {
 namespace {
@@ -115,7 +115,7 @@ struct Model::State {
   Values run(const Tensors& inputs) {
     Values values;
     for (const Tensor& input : inputs) values.push_back({input});
-    if (is_capturing() || ops::is_differentiating()) return Scope(graph, nullptr, device, nullptr).run(values);
+    if (!is_eager()) return Scope(graph, nullptr, device, nullptr).run(values);
     for (const auto& [input, axis, dim] : dynamic) {
       values[input].axes.resize(inputs[input].ndim());
       values[input].axes[axis] = dim;

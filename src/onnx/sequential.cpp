@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "onnx/operator.h"
-#include "ops/calls.h"
 #include "pellucid/tensor/graph.h"
 #include "pellucid/tensor/jit.h"
 #include "tensor/evaluate.h"
@@ -35,15 +34,13 @@ bool is_true(const Value& condition) {
   return elements.front().value() != 0;
 }
 
-/// Outside a capture, rows are moved by copies, since a kernel for that would be compiled for each number of them.
-bool copies_rows() { return !is_capturing() && !ops::is_differentiating(); }
-
+/// Outside jit and grad, rows are moved by copies, since a kernel for that would be compiled for each number of them.
 BufferPtr row_in(const BufferPtr& rows, std::int64_t row, std::int64_t size) {
   return create_view(rows, row * size * size_of(rows->dtype()), size, rows->dtype());
 }
 
 Value row_of(const Tensor& x, std::vector<Dim> axes, std::int64_t row) {
-  if (!copies_rows()) return {x[row]};
+  if (!is_eager()) return {x[row]};
   Shape shape = x.shape();
   shape.erase(shape.begin());
   const std::int64_t size = size_between(x, 1, x.ndim()).value();
@@ -57,7 +54,7 @@ Tensor joined_rows(const Values& rows) {
   for (const Value& row : rows) tensors.push_back(row.tensor);
   const Tensor& first = tensors.front();
   const auto differs = [&](const Tensor& x) { return x.shape() != first.shape() || x.dtype() != first.dtype(); };
-  if (!copies_rows() || std::ranges::any_of(tensors, differs)) return stack(tensors);
+  if (!is_eager() || std::ranges::any_of(tensors, differs)) return stack(tensors);
   const std::int64_t size = first.size().value();
   const BufferPtr all = device(first.device()).create_buffer(size * std::ssize(rows), first.dtype());
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) row_in(all, i, size)->copy_from(*materialize("Loop", tensors[i]));

@@ -1,6 +1,5 @@
 #include "schedule/streamed.h"
 
-#include <algorithm>
 #include <limits>
 
 #include "ops/attention.h"

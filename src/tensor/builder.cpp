@@ -60,7 +60,7 @@ ops::Value Builder::value(const Tensor& x) {
     owner_ = cell.owner;
   }
   const bool other_policy = contents.policy && contents.policy != thread_policy && contents.device != nullptr;
-  if (Capture::current() == nullptr && !ops::is_differentiating() && (contents.depth >= kMaxDepth || other_policy)) {
+  if ((contents.depth >= kMaxDepth || other_policy) && is_eager()) {
     contents = {};
     evaluate({&cell}, result_.device);
     contents = cell.read();

@@ -13,7 +13,7 @@
 #include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/jit.h"
 #include "tensor/builder.h"
-#include "tensor/placing.h"
+#include "tensor/evaluate.h"
 
 namespace pellucid::distributed {
 namespace {
@@ -22,8 +22,6 @@ using collectives::world;
 using ir::Node;
 using ir::Nodes;
 using ir::Op;
-
-bool is_eager() { return !is_capturing() && !ops::is_differentiating(); }
 
 /// A lazy collective would run only in the processes that read it, and again for each graph that holds it.
 template <class Build>

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/fail.h"
-#include "ops/calls.h"
 #include "ops/math.h"
 #include "ops/movement.h"
 #include "pellucid/device/group.h"
@@ -154,8 +153,7 @@ Tensor from_buffer(const BufferPtr& buffer, const Shape& shape, const std::vecto
 }
 
 BufferPtr share_buffer(const Tensor& x) {
-  if (Capture::current() != nullptr || ops::is_differentiating() || x.is_number())
-    return copy_of(*materialize("sharing memory", x), device(x.device()));
+  if (!is_eager() || x.is_number()) return copy_of(*materialize("sharing memory", x), device(x.device()));
   Cell& cell = Cell::of(x);
   evaluate({&cell});
   Contents contents = cell.load();

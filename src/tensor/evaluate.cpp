@@ -205,10 +205,9 @@ void redirect_pending(const Group& group, ir::NodeMap<Node> stored) {
 /// capture's view, nor cut a graph that is being differentiated, so that may be a cell of its own.
 CellPtr cell_to_evaluate(std::string_view op, const Tensor& x) {
   Contents contents = Cell::of(x).read();
-  const bool capturing = Capture::current() != nullptr;
-  if (!capturing && !ops::is_differentiating() && contents.device != nullptr) return Cell::of(x).shared_from_this();
+  if (is_eager() && contents.device != nullptr) return Cell::of(x).shared_from_this();
   const auto is_stand_in = [](const Node& node) { return node.is(Op::Param) || node.is(Op::Symbol); };
-  if (capturing && std::ranges::any_of(ir::toposort(contents.node), is_stand_in)) {
+  if (is_capturing() && std::ranges::any_of(ir::toposort(contents.node), is_stand_in)) {
     fail<ValueError>(
         "{}: a tensor has no value while a jitted function is captured. Return it and use it outside, or choose with "
         "where().",
@@ -237,6 +236,15 @@ void evaluate(const std::vector<Cell*>& cells, Device* fallback) {
     }
     if (!ops::is_differentiating()) redirect_pending(group, std::move(stored));
   }
+}
+
+bool is_eager() { return Capture::current() == nullptr && !ops::is_differentiating(); }
+
+void evaluate_if_eager(const Tensors& tensors) {
+  if (!is_eager()) return;
+  std::vector<Cell*> cells;
+  for (const Tensor& tensor : tensors) cells.push_back(&Cell::of(tensor));
+  evaluate(cells);
 }
 
 BufferPtr materialize(std::string_view op, const Tensor& x) {

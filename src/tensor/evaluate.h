@@ -11,6 +11,12 @@ namespace pellucid {
 /// `fallback`, or to the default device. It looks past any capture.
 void evaluate(const std::vector<Cell*>& cells, Device* fallback = nullptr);
 
+/// Whether this thread is outside `jit` and `grad`, where computing a tensor cuts no graph that is still being built.
+bool is_eager();
+
+/// Evaluates the tensors together, if is_eager().
+void evaluate_if_eager(const Tensors& tensors);
+
 /// The buffer that holds a tensor's value. Inside a capture, where only constants have a value, throws an error that
 /// begins with `op`.
 BufferPtr materialize(std::string_view op, const Tensor& x);

@@ -6,7 +6,6 @@
 #include "ops/calls.h"
 #include "ops/collectives.h"
 #include "pellucid/device/group.h"
-#include "pellucid/tensor/jit.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
 
@@ -61,7 +60,7 @@ class CustomRules {
 };
 
 Differentiated build(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs) {
-  if (!is_capturing() && !ops::is_differentiating()) ops::restart_turns();
+  if (is_eager()) ops::restart_turns();
   const ops::Differentiating differentiating;
   const CustomRules rules;
   Tensors marked;
@@ -100,7 +99,7 @@ Differentiated differentiate(const std::function<Tensors(const Tensors&)>& funct
                              DifferentiateOptions options) {
   Differentiated result = build(function, inputs);
   if (!options.values) result.values.clear();
-  if (is_capturing() || ops::is_differentiating()) return result;
+  if (!is_eager()) return result;
   std::vector<Cell*> cells;
   for (const Tensors* tensors : {&result.values, &result.gradients}) {
     for (const Tensor& tensor : *tensors) cells.push_back(&Cell::of(tensor));

@@ -4,10 +4,8 @@
 #include <array>
 
 #include "base/fail.h"
-#include "ops/calls.h"
 #include "ops/movement.h"
 #include "pellucid/tensor/creation.h"
-#include "pellucid/tensor/jit.h"
 #include "pellucid/tensor/scatter.h"
 #include "pellucid/tensor/sorting.h"
 #include "tensor/builder.h"
@@ -136,7 +134,7 @@ Tensor Tensor::get(const std::vector<Index>& indices) const {
 }
 
 void Tensor::set(const std::vector<Index>& indices, const Tensor& value) & {
-  if (!is_capturing() && !ops::is_differentiating() && ends_run_of_writes(node())) {
+  if (is_eager() && ends_run_of_writes(node())) {
     evaluate({cell_.get()}, Cell::of(value).read().device);
   }
   Builder builder("assignment");

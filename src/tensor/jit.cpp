@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "ops/calls.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/tensor/gradients.h"
+#include "tensor/evaluate.h"
 #include "tensor/replay.h"
 
 namespace pellucid {
@@ -100,7 +100,7 @@ JitCache::~JitCache() = default;
 
 std::optional<JitCache::Values> JitCache::call(std::span<const Argument> arguments, std::string_view key,
                                                const Body& body, Mode mode) {
-  if (is_capturing() || ops::is_differentiating()) return std::nullopt;
+  if (!is_eager()) return std::nullopt;
   Values results;
   if (mode == Mode::Compile) {
     state_->find_or_capture(arguments, key, body)->compile(arguments);

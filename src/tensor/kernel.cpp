@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "ops/calls.h"
 #include "pellucid/symbolic/simplify.h"
-#include "pellucid/tensor/jit.h"
 #include "tensor/builder.h"
 #include "tensor/evaluate.h"
 #include "tensor/kernel_trace.h"
@@ -67,11 +65,7 @@ Tensors call(const std::string& name, const std::function<void(const Builder&)>&
     results.push_back(builder.tensor(changes ? ir::output_of(custom, slot) : nodes[slot]));
   }
   // Outputs that were read one by one would each come from a run of their own, and atomics may make runs differ.
-  if (results.size() > 1 && !is_capturing() && !ops::is_differentiating()) {
-    std::vector<Cell*> cells;
-    for (const Tensor& result : results) cells.push_back(&Cell::of(result));
-    evaluate(cells);
-  }
+  if (results.size() > 1) evaluate_if_eager(results);
   return results;
 }
 

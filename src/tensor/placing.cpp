@@ -5,7 +5,6 @@
 #include "base/fail.h"
 #include "collectives/partition.h"
 #include "collectives/stored.h"
-#include "ops/calls.h"
 #include "ops/collectives.h"
 #include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/graph.h"
@@ -22,13 +21,6 @@ Device* common_device(Device& a, Device& b) {
   return std::ranges::count(members_of(b), &a) != 0 ? &b : nullptr;
 }
 
-void evaluate_if_eager(const Tensors& tensors) {
-  if (is_capturing() || ops::is_differentiating()) return;
-  std::vector<Cell*> cells;
-  for (const Tensor& tensor : tensors) cells.push_back(&Cell::of(tensor));
-  evaluate(cells);
-}
-
 namespace distributed {
 namespace {
 
@@ -43,7 +35,7 @@ Tensor placed(const Tensor& x, Device& group, const Place& place) {
                                  .device = &group,
                                  .policy = contents.policy.value_or(current_numerics()),
                                  .depth = contents.depth + 1}));
-  evaluate_if_eager(result);
+  evaluate_if_eager(result);  // So its data moves once, and when the program says.
   return result.front();
 }
 

@@ -7,7 +7,4 @@ namespace pellucid {
 /// Where an op runs whose operands are on these devices: on a group, if the other is a member. Otherwise null.
 Device* common_device(Device& a, Device& b);
 
-/// Outside `jit` and `grad`, computes the tensors. So their data moves once, and when the program says.
-void evaluate_if_eager(const Tensors& tensors);
-
 }  // namespace pellucid

@@ -98,8 +98,7 @@ Tensor Tensor::to(const std::string& device) const {
   Device& target = device.empty() ? device_or_default(nullptr) : pellucid::device(device);
   const Device* own = Cell::of(*this).read().device;
   if (own == &target) return *this;
-  if (own != nullptr && is_group(target) && (Capture::current() != nullptr || ops::is_differentiating()))
-    return distributed::replicate(*this, {target.name()});
+  if (own != nullptr && is_group(target) && !is_eager()) return distributed::replicate(*this, {target.name()});
   if (own != nullptr && ops::is_differentiating() && is_float(dtype()) && gradient::has_variable(node())) {
     fail<ValueError>("to: a gradient cannot pass from {} to {}. Move the inputs first, or use stop_gradient.",
                      target.name(), own->name());
