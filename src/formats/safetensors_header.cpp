@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/json_writing.h"
 #include "formats/json.h"
+#include "formats/tensor_data.h"
 #include "formats/utf8.h"
 #include "pellucid/ir/node.h"
 
@@ -53,25 +54,17 @@ StoredTensor read_entry(const Json& entry, std::uint64_t data_start) {
   const std::vector<Json> extents = entry["shape"].elements();
   if (extents.size() > ir::kMaxRank)
     entry.refuse(fmt::format("has {} axes, and the limit is {}", extents.size(), ir::kMaxRank));
-  std::int64_t span = 1;
-  bool is_empty = false;
-  for (const Json& extent : extents) {
-    const std::int64_t size = tensor.shape.emplace_back(extent.integer(0, kMaxElements));
-    if (size > kMaxElements / span) entry.refuse(fmt::format("has more than the limit of {} elements", kMaxElements));
-    span *= std::max<std::int64_t>(size, 1);
-    is_empty |= size == 0;
-  }
+  for (const Json& extent : extents) tensor.shape.push_back(extent.integer(0, kMaxElements));
+  const std::optional<std::uint64_t> needed = bytes_of(tensor.dtype.value_or(DType::UInt8), tensor.shape);
+  if (!needed) entry.refuse(fmt::format("has more than the limit of {} elements", kMaxElements));
 
   const std::vector<Json> offsets = entry["data_offsets"].elements();
   if (offsets.size() != 2) entry["data_offsets"].refuse("must be a start and an end");
   const std::int64_t start = offsets[0].integer(0, INT64_MAX / 2);
   tensor.offset = data_start + start;
   tensor.bytes = offsets[1].integer(start, INT64_MAX / 2) - start;
-  if (tensor.dtype) {
-    const std::uint64_t needed = is_empty ? 0 : span * size_of(*tensor.dtype);
-    if (needed != tensor.bytes) {
-      entry.refuse(fmt::format("has {} bytes of data, but its type and shape need {}", tensor.bytes, needed));
-    }
+  if (tensor.dtype && *needed != tensor.bytes) {
+    entry.refuse(fmt::format("has {} bytes of data, but its type and shape need {}", tensor.bytes, *needed));
   }
   return tensor;
 }

@@ -11,8 +11,6 @@
 
 namespace pellucid::formats {
 
-inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
-
 struct StoredTensor {
   std::string name;
   std::optional<DType> dtype;  ///< Nothing for a type that Pellucid lacks, such as an 8-bit float.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "formats/safetensors_header.h"
 #include "pellucid/device/host_allocator.h"
 #include "pellucid/tensor/creation.h"
 

@@ -9,6 +9,8 @@
 
 namespace pellucid::formats {
 
+inline constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
+
 /// The size of a dense tensor. Nothing if no tensor can have that shape.
 std::optional<std::uint64_t> bytes_of(DType dtype, const std::vector<std::int64_t>& shape);
 

@@ -1,7 +1,7 @@
 #include "models/weights.h"
 
 #include "base/fail.h"
-#include "formats/safetensors_header.h"
+#include "formats/tensor_data.h"
 #include "pellucid/nn/functions.h"
 #include "pellucid/tensor/array.h"
 #include "pellucid/tensor/names.h"

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "nn/initial.h"
+#include "ops/promotion.h"
 #include "pellucid/tensor/array.h"
 #include "pellucid/tensor/gradients.h"
 
@@ -28,7 +29,7 @@ class Replacement {
   Tensors originals_;
 };
 
-DType float_type(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::Float32; }
+DType float_type(const Tensor& x) { return ops::float_type(x.dtype()); }
 Tensor wide(const Tensor& x) { return astype(x, widened(float_type(x))); }
 
 Tensor loss(std::string_view op, const Tensor& input, const Tensor& target, Reduction reduction,

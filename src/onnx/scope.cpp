@@ -1,7 +1,5 @@
 #include "onnx/scope.h"
 
-#include <algorithm>
-
 #include "formats/file.h"
 #include "onnx/operator.h"
 #include "onnx/replayer.h"

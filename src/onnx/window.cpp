@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 
 #include "onnx/operator.h"
 #include "ops/convolution.h"

@@ -35,6 +35,8 @@ Device& device_or_default(Device* device) {
   return device != nullptr ? *device : default_device();
 }
 
+Device& device_named(const std::string& name) { return name.empty() ? device_or_default(nullptr) : device(name); }
+
 Capture* Capture::current() { return running; }
 
 Capture::Capture() {

@@ -92,5 +92,7 @@ class Capture {
 
 /// `device` if it is not null, else that of this thread's capture, else the default one.
 Device& device_or_default(Device* device);
+/// The same for a name, which may be empty.
+Device& device_named(const std::string& name);
 
 }  // namespace pellucid

@@ -21,10 +21,6 @@ namespace {
 using ir::Node;
 using ir::Nodes;
 
-Device& device_of(const TensorOptions& options) {
-  return options.device.empty() ? device_or_default(nullptr) : device(options.device);
-}
-
 DType dtype_of(std::string_view op, const TensorOptions& options, DType otherwise) {
   check_dtype(op, options.dtype.value_or(otherwise));
   return options.dtype.value_or(otherwise);
@@ -109,7 +105,8 @@ void check_element_count(const Shape& shape, std::size_t count) {
 }
 
 Tensor asarray(const void* data, DType dtype, const Shape& shape, const TensorOptions& options) {
-  const BufferPtr buffer = device_of(options).create_buffer(count_of_data("asarray", data, dtype, shape), dtype);
+  const BufferPtr buffer =
+      device_named(options.device).create_buffer(count_of_data("asarray", data, dtype, shape), dtype);
   buffer->copy_in(data, buffer->bytes());
   return converted(buffer, shape, options);
 }
@@ -117,7 +114,7 @@ Tensor asarray(const void* data, DType dtype, const Shape& shape, const TensorOp
 Tensor borrow(const void* data, DType dtype, const Shape& shape, std::shared_ptr<const void> owner,
               const TensorOptions& options) {
   const std::int64_t count = count_of_data("borrow", data, dtype, shape);
-  return converted(device_of(options).borrow_host(data, count, dtype, std::move(owner)), shape, options);
+  return converted(device_named(options.device).borrow_host(data, count, dtype, std::move(owner)), shape, options);
 }
 
 Tensor asarray(const Tensor& x, const TensorOptions& options) {

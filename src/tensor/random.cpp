@@ -40,8 +40,6 @@ Tensor& state_of(Device& device) {
   return state;
 }
 
-Device& device_named(const std::string& name) { return name.empty() ? device_or_default(nullptr) : device(name); }
-
 void check_state(const Tensor& state) {
   if (state.dtype() != DType::UInt64 || state.shape() != Shape{2}) {
     fail<ValueError>("a random state is uint64 [2], not {} {}", name_of(state.dtype()), to_string(state.shape()));

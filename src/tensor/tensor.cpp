@@ -95,7 +95,7 @@ Tensor Tensor::T() const {
 Tensor Tensor::mT() const { return matrix_transpose(*this); }
 
 Tensor Tensor::to(const std::string& device) const {
-  Device& target = device.empty() ? device_or_default(nullptr) : pellucid::device(device);
+  Device& target = device_named(device);
   const Device* own = Cell::of(*this).read().device;
   if (own == &target) return *this;
   if (own != nullptr && is_group(target) && !is_eager()) return distributed::replicate(*this, {target.name()});
