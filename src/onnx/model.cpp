@@ -7,6 +7,7 @@
 #include "formats/file.h"
 #include "onnx/replayer.h"
 #include "pellucid/tensor/creation.h"
+#include "tensor/dims.h"
 #include "tensor/evaluate.h"
 
 namespace pellucid::onnx {
@@ -24,12 +25,13 @@ std::vector<JitOptions::Axis> open_axes(std::vector<ValueInfo>& inputs, const st
       if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
       const auto given = std::ranges::find(dims, name, &Dim::name);
       Dim dim = given != dims.end() ? *given : Dim{name};
-      // Such a name says nothing about the other dimensions that have it.
+      // Exporters also write "?" or a formula, which says nothing about the other dimensions that have it.
       if (!is_identifier(name)) dim.name = fmt::format("input{}_axis{}", i, axis);
       if (dim.min == dim.max && dim.min >= 0) {
         extent = dim.min;
       } else {
         axes.push_back({i, axis, dim});
+        check_dims("onnx::load", {.dynamic = {axes.back()}});
       }
     }
   }

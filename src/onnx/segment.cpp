@@ -4,6 +4,7 @@
 #include <set>
 
 #include "onnx/operator.h"
+#include "tensor/dims.h"
 
 namespace pellucid::onnx {
 namespace {
@@ -75,12 +76,6 @@ Tensor on_device(const Shape& sizes, const Result& result, const std::string& de
 }
 
 }  // namespace
-
-bool is_identifier(std::string_view name) {
-  const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
-  const auto is_part = [&](char c) { return is_letter(c) || c == '_' || (c >= '0' && c <= '9'); };
-  return !name.empty() && is_letter(name.front()) && std::ranges::all_of(name, is_part);
-}
 
 /// The arguments of one call. The elements that are not symbolic are cleared of their names in the inputs.
 struct Segment::Signature {

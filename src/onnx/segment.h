@@ -8,9 +8,6 @@
 
 namespace pellucid::onnx {
 
-/// Whether a Dim may have that name. Exporters also write "?" or a formula for a dimension.
-bool is_identifier(std::string_view name);
-
 /// A run of a graph's nodes as a jitted function, from the values that it reads to those that later nodes need. An
 /// extent or a known element is symbolic in it if its Value names it, or once it has changed between two calls.
 class Segment {

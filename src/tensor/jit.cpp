@@ -1,11 +1,10 @@
 #include "pellucid/tensor/jit.h"
 
-#include <algorithm>
-
 #include "base/fail.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/tensor/gradients.h"
+#include "tensor/dims.h"
 #include "tensor/evaluate.h"
 #include "tensor/replay.h"
 
@@ -15,31 +14,6 @@ namespace {
 constexpr std::size_t kMaxReplays = 512;
 
 using ReplayPtr = std::shared_ptr<const Replay>;
-
-void check_dims(const JitOptions& options) {
-  std::vector<const Dim*> dims;
-  for (const JitOptions::Axis& axis : options.dynamic) {
-    if (axis.dim.min < 0) fail<ValueError>("jit: the extent {} cannot be as low as {}", axis.dim.name, axis.dim.min);
-    dims.push_back(&axis.dim);
-  }
-  for (const JitOptions::Integer& integer : options.integers) dims.push_back(&integer.dim);
-  for (const Dim* dim : dims) {
-    const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
-    const auto is_part = [&](char c) { return is_letter(c) || c == '_' || (c >= '0' && c <= '9'); };
-    if (dim->name.empty() || !is_letter(dim->name.front()) || !std::ranges::all_of(dim->name, is_part)) {
-      fail<ValueError>("jit: the name of a Dim is a letter and then letters, digits or '_', not '{}'", dim->name);
-    }
-    if (dim->min > dim->max || dim->multiple_of < 1) {
-      fail<ValueError>("jit: {} cannot be a multiple of {} in [{}, {}]", dim->name, dim->multiple_of, dim->min,
-                       dim->max);
-    }
-    for (const Dim* other : dims) {
-      const bool same = dim->min == other->min && dim->max == other->max && dim->multiple_of == other->multiple_of;
-      if (dim->name == other->name && !same)
-        fail<ValueError>("jit: two Dims named {} have different bounds", dim->name);
-    }
-  }
-}
 
 }  // namespace
 
@@ -92,7 +66,7 @@ struct JitCache::State {
 };
 
 JitCache::JitCache(JitOptions options) : state_(std::make_unique<State>()) {
-  check_dims(options);
+  check_dims("jit", options);
   state_->options = std::move(options);
 }
 

@@ -226,6 +226,16 @@ def test_wrong_inputs_name_what_was_expected(tmp_path: Path) -> None:
             pel.onnx.load(path, device="interp", dims=dims)(inputs)
 
 
+def test_bounds_that_no_extent_can_have_are_refused_at_once(tmp_path: Path) -> None:
+    for dim, message in [
+        (pel.Dim("n", multiple_of=0), "n cannot be a multiple of 0"),
+        (pel.Dim("n", min=3, max=2), r"n cannot be a multiple of 1 in \[3, 2\]"),
+        (-1, "n cannot be as low as -1"),
+    ]:
+        with pytest.raises(pel.ValueError, match=message):
+            pel.onnx.load(write(tmp_path, ADD), device="interp", dims={"n": dim})
+
+
 def test_a_file_that_is_cut_short_is_an_error(tmp_path: Path) -> None:
     path = write(tmp_path, "g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=floats(2))
     whole = path.read_bytes()
