@@ -137,7 +137,11 @@ JsonDocument::JsonDocument(std::string_view text, std::string source) {
   tree_ = std::move(tree);
 }
 
-JsonDocument JsonDocument::read(const std::string& path) { return {read_file(path, kMaxJsonBytes), path}; }
+JsonDocument JsonDocument::read(const std::string& path) {
+  const std::string text = read_file(path, kMaxJsonBytes);
+  refuse_known_format(path, text, "JSON");
+  return {text, path};
+}
 
 Json::Type Json::type() const { return is_present() ? tree_->values[index_].type : Type::Null; }
 

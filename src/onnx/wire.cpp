@@ -100,6 +100,15 @@ External external_data_of(const Message& tensor) {
   return external;
 }
 
+/// Bare weights may begin with any byte, so a signature of one or two counts only in a file that is too short anyway.
+void refuse_stand_in(const formats::File& file, bool is_short) {
+  const std::string start = file.read(0, std::min<std::uint64_t>(file.size(), 32));
+  formats::refuse_lfs_pointer(file.path(), start);
+  if (is_short || start.starts_with("PK\x03\x04")) {
+    formats::refuse_known_format(file.path(), start, "the external data of an ONNX model");
+  }
+}
+
 }  // namespace
 
 Message::Message(std::string_view bytes) : size_(bytes.size()) {
@@ -220,9 +229,9 @@ void Weights::read(const Message& tensor, const std::string& device, Value& into
     const External external = external_data_of(tensor);
     const auto file = formats::File::to_read(formats::folder_of(path()) + "/" + external.location);
     expect(external.length.value_or(*size));
-    if (external.offset > file.size() || *size > file.size() - external.offset) {
-      fail<FileError>("{} is cut short: the tensor {} lies past its end", file.path(), name);
-    }
+    const bool is_short = external.offset > file.size() || *size > file.size() - external.offset;
+    refuse_stand_in(file, is_short);
+    if (is_short) fail<FileError>("{} is cut short: the tensor {} lies past its end", file.path(), name);
     read_from(file, external.offset);
   } else if (const std::string_view raw = tensor.bytes(kRawData); !raw.empty()) {
     expect(raw.size());

@@ -265,6 +265,20 @@ def test_external_data_may_be_linked_but_not_named_outside_the_folder(tmp_path: 
             pel.onnx.load(snapshot / "other.onnx")
 
 
+@pytest.mark.parametrize("count", [2, 20000])
+def test_what_stands_in_for_external_data_is_named_and_not_read_as_weights(count: int, tmp_path: Path) -> None:
+    w = np.frombuffer(b"<\0\0\0" * count, np.float32)  # They begin as a web page does.
+    path = write(tmp_path, "g (float[1] x) => (y) { y = Identity(w) }", w=w)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert pel.onnx.load(path, device="cpu")({"x": floats(1)})["y"].numpy().tobytes() == w.tobytes()
+    (tmp_path / "weights").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 8\n")
+    with pytest.raises(pel.FileError, match="weights is a Git LFS pointer"):
+        pel.onnx.load(path, device="cpu")
+    torch.save({}, tmp_path / "weights")
+    with pytest.raises(pel.FileError, match="weights is a pickle or a zip archive"):
+        pel.onnx.load(path, device="cpu")
+
+
 def test_without_mmap_the_file_may_be_overwritten(tmp_path: Path) -> None:
     w = floats(20000)
     path = write(tmp_path, "g (float[1] x) => (float[20000] y) { y = Mul(x, w) }", w=w)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -189,6 +190,17 @@ def test_what_is_not_supported_is_named(section: str, value: object, message: st
     (tmp_path / "tokenizer.json").write_text(json.dumps({**json.loads(byte_tokenizer().to_str()), section: value}))
     with pytest.raises(pel.Error, match=message):
         pel.Tokenizer.load(tmp_path)
+
+
+def test_another_kind_of_file_is_named_for_what_it_is(tmp_path: Path) -> None:
+    for contents, message in [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "is a Git LFS pointer"),
+        (pickle.dumps({}), "is a pickle"),
+        (b"<!DOCTYPE html><html>", "is a web page, not JSON"),
+    ]:
+        (tmp_path / "tokenizer.json").write_bytes(contents)
+        with pytest.raises(pel.FileError, match=message):
+            pel.Tokenizer.load(tmp_path)
 
 
 def test_a_negative_id_is_refused(tmp_path: Path) -> None:
