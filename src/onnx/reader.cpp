@@ -119,7 +119,12 @@ class Reader {
     if (type.integer(kElementType) != 0) info.dtype = checked_type(type.integer(kElementType));
     if (!type.has(kShape)) return info;
     info.shape.emplace();
-    for (const Message& dimension : type.message(kShape).messages(kDimensions)) {
+    const std::vector<Message> dimensions = type.message(kShape).messages(kDimensions);
+    if (dimensions.size() > ir::kMaxRank) {
+      refused_.insert(fmt::format("tensors of more than {} axes", ir::kMaxRank));
+      return info;
+    }
+    for (const Message& dimension : dimensions) {
       // Some exporters write -1 for an extent that is not known.
       if (dimension.has(kDimensionValue) && dimension.integer(kDimensionValue) >= 0) {
         info.shape->emplace_back(dimension.integer(kDimensionValue));

@@ -295,6 +295,15 @@ def test_another_kind_of_file_is_named_for_what_it_is(tmp_path: Path) -> None:
         pel.onnx.load(tmp_path / "model.onnx\0.old")
 
 
+def test_an_input_of_too_many_axes_is_refused_at_once(tmp_path: Path) -> None:
+    def with_axes(count: int) -> Path:
+        return write(tmp_path, f"g (float[{', '.join(f'n{i}' for i in range(count))}] x) => (y) {{ y = Neg(x) }}")
+
+    assert len(pel.onnx.load(with_axes(16), device="interp").inputs[0].shape) == 16
+    with pytest.raises(pel.ValueError, match="not supported: tensors of more than 16 axes"):
+        pel.onnx.load(with_axes(17), device="interp")
+
+
 def test_a_small_file_cannot_ask_for_any_amount_of_memory(tmp_path: Path) -> None:
     head, name = '<domain: "local", opset_import: ["": 17, "local": 1]>', "y" * 100_000
     text = f"g (float[1] x) => (float[1] y) {{ y = local.f16(x) }} {head} f0(x) => ({name}) {{ {name} = Relu(x) }}"
