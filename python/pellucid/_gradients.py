@@ -7,27 +7,10 @@ from typing import Any
 
 from pellucid import _core
 from pellucid._core import DType, Tensor, _training
-from pellucid._jit import _leaves
+from pellucid._module import native_module
+from pellucid._trees import map_tree, tensors_in, with_tensors
 
 Function = Callable[..., Any]
-
-
-def _map_tree(function: Function, tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map_tree(function, item) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [_map_tree(function, item) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
-    return function(tree)
-
-
-def _tensors_in(tree: object) -> list[Tensor]:
-    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _with_tensors(tree: Any, tensors: Sequence[Tensor]) -> Any:
-    remaining = iter(tensors)
-    return _map_tree(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def _as_input(leaf: object) -> Tensor | None:
@@ -42,7 +25,7 @@ def _results_of(result: Any, has_aux: bool) -> list[Tensor]:
         raise _core.TypeError("grad: with has_aux, the function must return a tensor and one other value")
     if not has_aux and not isinstance(result, Tensor):
         raise _core.TypeError(f"grad: the function must return a tensor, not a {type(result).__name__}")
-    return _tensors_in(result)
+    return tensors_in(result)
 
 
 def _differentiate(
@@ -55,20 +38,20 @@ def _differentiate(
         raise _core.ValueError(
             f"grad: argnums={argnums} does not name distinct ones of {len(args)} positional arguments"
         )
-    inputs = tuple(_map_tree(_as_input, args[i]) for i in positions)
+    inputs = tuple(map_tree(_as_input, args[i]) for i in positions)
     result = None
 
     def flat(tensors: list[Tensor]) -> list[Tensor]:
         nonlocal result
         given = list(args)
-        for position, tree in zip(positions, _with_tensors(inputs, tensors), strict=True):
+        for position, tree in zip(positions, with_tensors(inputs, tensors), strict=True):
             given[position] = tree
         result = function(*given, **kwargs)
         return _results_of(result, has_aux)
 
-    results, gradients = _training.differentiate(flat, _tensors_in(inputs), values)
-    trees = _with_tensors(inputs, gradients)
-    return _with_tensors(result, results) if values else None, trees[0] if isinstance(argnums, int) else trees
+    results, gradients = _training.differentiate(flat, tensors_in(inputs), values)
+    trees = with_tensors(inputs, gradients)
+    return with_tensors(result, results) if values else None, trees[0] if isinstance(argnums, int) else trees
 
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
@@ -112,21 +95,14 @@ def module_value_and_grad(model: Any, function: Function, has_aux: bool = False)
             return _results_of(result, has_aux)
 
         results, gradients = _training.module_gradients(native_module("value_and_grad", model), flat)
-        return _with_tensors(result, results), gradients
+        return with_tensors(result, results), gradients
 
     return transformed
 
 
-def native_module(op: str, model: Any) -> Any:
-    """The module, with its native side told of its current attributes."""
-    if not isinstance(model, _core._nn.NativeModule):
-        raise _core.TypeError(f"{op}: takes a module, not a {type(model).__name__}")
-    return model._synced() if hasattr(model, "_synced") else model
-
-
 def stop_gradient(tree: Any) -> Any:
     """The same values, as constants to every gradient."""
-    return _with_tensors(tree, [_training.stop_gradient(tensor) for tensor in _tensors_in(tree)])
+    return with_tensors(tree, [_training.stop_gradient(tensor) for tensor in tensors_in(tree)])
 
 
 def custom_gradient(function: Function, rule: Function) -> Function:
@@ -162,12 +138,12 @@ def checkpoint(function: Function) -> Function:
 
         def flat(tensors: list[Tensor]) -> list[Tensor]:
             nonlocal result
-            given, named = _with_tensors((args, kwargs), tensors)
+            given, named = with_tensors((args, kwargs), tensors)
             result = function(*given, **named)
-            return _tensors_in(result)
+            return tensors_in(result)
 
-        tensors = _training.checkpoint(flat, _tensors_in((args, kwargs)))
-        return _with_tensors(result, tensors)
+        tensors = _training.checkpoint(flat, tensors_in((args, kwargs)))
+        return with_tensors(result, tensors)
 
     return transformed
 

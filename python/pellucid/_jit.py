@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pellucid import _core
 from pellucid._core import Dim, DType, Tensor
+from pellucid._trees import leaves
 
 Argument = int | str
 Dynamic = Mapping[Argument, Mapping[int, Dim] | Dim]
@@ -19,17 +20,9 @@ Width = Literal["wide", "narrow"]
 _MAX_STATIC_VALUES = 4096
 
 
-def _leaves(tree: object) -> Iterator[object]:
-    if isinstance(tree, dict | list | tuple):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(item)
-    else:
-        yield tree
-
-
 def eval(*tensors: object) -> None:
     """Computes tensors together, also inside lists, tuples and dicts, and waits for them."""
-    _core._eval([leaf for leaf in _leaves(tensors) if isinstance(leaf, Tensor)])
+    _core._eval([leaf for leaf in leaves(tensors) if isinstance(leaf, Tensor)])
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from pellucid._core._distributed import (
     sharding_of,
     world_size,
 )
-from pellucid._gradients import _tensors_in, _with_tensors, native_module
-from pellucid._jit import _leaves
+from pellucid._module import native_module
+from pellucid._trees import leaves, tensors_in, with_tensors
 
 __all__ = [
     "Sharding",
@@ -50,10 +50,10 @@ def all_reduce(x: Any, op: str = "sum", *, bucket_bytes: int = _distributed.BUCK
 
     Neighbouring tensors share a collective until it has `bucket_bytes`. All processes list them in the same order.
     """
-    for leaf in _leaves(x):
+    for leaf in leaves(x):
         if not isinstance(leaf, Tensor):
             raise _core.TypeError(f"all_reduce: takes tensors, not a {type(leaf).__name__}. Convert it with asarray.")
-    return _with_tensors(x, _distributed.all_reduce(_tensors_in(x), op, bucket_bytes))
+    return with_tensors(x, _distributed.all_reduce(tensors_in(x), op, bucket_bytes))
 
 
 def average_gradients(

@@ -1,14 +1,11 @@
 """Layers and the functions of neural networks, with PyTorch's names, defaults and weight layouts."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pellucid import _core
 from pellucid._core import DType, Tensor, _nn, _training
 from pellucid._core._nn import (
-    NativeModule,
     attention,
     cross_entropy,
     dropout,
@@ -35,6 +32,7 @@ from pellucid._core._training import (
     mse_loss,
 )
 from pellucid._gradients import module_value_and_grad as value_and_grad
+from pellucid._module import Module
 
 __all__ = [
     "AvgPool2d",
@@ -85,144 +83,6 @@ __all__ = [
 ]
 
 PerAxis = int | Sequence[int]
-
-
-def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor | NativeModule):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
-
-
-_running = threading.local()
-
-
-def _path_to(module: object, parent: object) -> str | None:
-    """Where a module is among another's descendants."""
-    for attribute, value in vars(parent).items():
-        for name, member in [] if attribute.startswith("_") else _members(attribute, value):
-            if member is module:
-                return name
-            if isinstance(member, Module) and (rest := _path_to(module, member)):
-                return f"{name}.{rest}"
-    return None
-
-
-@contextlib.contextmanager
-def _named_by_caller(module: "Module") -> Iterator[None]:
-    """Adds a module's name in the module that calls it to the path of the ops that it makes."""
-    caller = getattr(_running, "module", None)
-    name = "" if caller is None else _path_to(module, caller) or type(module).__name__
-    _running.module = module
-    try:
-        with contextlib.closing(_core._NameScope(name)):
-            yield
-    finally:
-        _running.module = caller
-
-
-class Module(NativeModule):
-    """A tree of named tensors. Calling it calls `forward`.
-
-    Its parameters are its attributes that are tensors, and its children those that are modules, also inside lists,
-    tuples and dicts. An attribute whose name begins with an underscore is neither.
-    """
-
-    _registered: dict[str, Any]
-    _buffers: set[str]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Module":
-        self = super().__new__(cls)
-        NativeModule.__init__(self)
-        self._registered = {}
-        self._buffers = set()
-        return self
-
-    def __init__(self) -> None:
-        pass
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _core._is_capturing():
-            return self.forward(*args, **kwargs)
-        with _named_by_caller(self):
-            return self.forward(*args, **kwargs)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
-        if old is not value and isinstance(old, Tensor) and isinstance(value, Tensor) and _core._is_capturing():
-            # A replay can repeat a write to a tensor, but not the binding of a name.
-            old.assign(value)
-            return
-        if old is not value and name != "_registered":
-            for _, member in _members(name, old):
-                for tensor in [member] if isinstance(member, Tensor) else member.parameters():
-                    tensor._retire()
-        super().__setattr__(name, value)
-
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        return vars(self) | {"_registered": {}}, self.training
-
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        self.__dict__.update(state[0])
-        NativeModule.train(self, state[1])
-
-    def __repr__(self) -> str:
-        count = sum(tensor.size for tensor in self.parameters())
-        return f"<{type(self).__name__} with {count:,} parameters>"
-
-    def register_buffer(self, name: str, tensor: Tensor) -> None:
-        """Adds an attribute that is saved with the parameters, but is not one."""
-        self._buffers.add(name)
-        setattr(self, name, tensor)
-
-    def named_parameters(self) -> list[tuple[str, Tensor]]:
-        """The parameters with their names. Tied ones are listed once."""
-        return list(NativeModule.named_parameters(self._synced()))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The values of all parameters and buffers, by PyTorch's names."""
-        return dict(NativeModule.state_dict(self._synced()))
-
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> tuple[list[str], list[str]]:
-        """Takes the values of tensors or arrays, in the module's types and on its devices.
-
-        Returns the missing and the unexpected names, which with `strict` are errors.
-        """
-        return NativeModule.load_state_dict(self._synced(), dict(state), strict)
-
-    def tie(self, name: str, source: str) -> None:
-        """From now on the parameter `name` is the parameter `source`."""
-        NativeModule.tie(self._synced(), name, source)
-
-    def to(self, target: str | DType) -> "Module":
-        """Moves every tensor to a device, or converts every float tensor to a type."""
-        return NativeModule.to(self._synced(), target)
-
-    def train(self, mode: bool = True) -> "Module":
-        """Sets `training` on this module and all inside it."""
-        return NativeModule.train(self._synced(), mode)
-
-    def _synced(self, parents: tuple["Module", ...] = ()) -> "Module":
-        """Tells the native module what the attributes hold now, since lists change without notice."""
-        if any(parent is self for parent in parents):
-            raise _core.ValueError(f"a {type(self).__name__} contains itself. Begin that attribute's name with '_'.")
-        members = dict(pair for name, value in vars(self).items() if name[0] != "_" for pair in _members(name, value))
-        for member in members.values():
-            if isinstance(member, Module):
-                member._synced((*parents, self))
-        for name in self._registered:
-            self._unregister(name)
-        # The native module holds addresses, so this keeps what they point at alive.
-        self._registered = members
-        for name, member in members.items():
-            if isinstance(member, NativeModule):
-                self._register_module(name, member)
-            elif name in self._buffers:
-                self._register_buffer(name, member)
-            else:
-                self._register_parameter(name, member)
-        return self
 
 
 class Sequential(Module):

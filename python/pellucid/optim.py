@@ -13,7 +13,7 @@ from pellucid._core._training import (
     linear_schedule,
     step_decay,
 )
-from pellucid._gradients import native_module
+from pellucid._module import native_module
 
 __all__ = [
     "SGD",
