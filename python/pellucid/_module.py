@@ -9,6 +9,8 @@ from pellucid import _core
 from pellucid._core import DType, Tensor
 from pellucid._core._nn import NativeModule
 
+_State = tuple[dict[str, Any], bool, list[tuple[Tensor, Tensor]]]
+
 
 def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | NativeModule):
@@ -18,25 +20,25 @@ def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
             yield from _members(f"{name}.{key}", item)
 
 
-_running = threading.local()
-
-
-def _path_to(module: object, parent: object) -> str | None:
-    """Where a module is among another's descendants."""
+def _descendants(parent: object) -> Iterator[tuple[str, Any]]:
+    """The tensors and modules inside a module, at any depth, with their dotted names."""
     for attribute, value in vars(parent).items():
         for name, member in [] if attribute.startswith("_") else _members(attribute, value):
-            if member is module:
-                return name
-            if isinstance(member, Module) and (rest := _path_to(module, member)):
-                return f"{name}.{rest}"
-    return None
+            yield name, member
+            if isinstance(member, Module):
+                yield from ((f"{name}.{rest}", inner) for rest, inner in _descendants(member))
+
+
+_running = threading.local()
 
 
 @contextlib.contextmanager
 def _named_by_caller(module: "Module") -> Iterator[None]:
     """Adds a module's name in the module that calls it to the path of the ops that it makes."""
     caller = getattr(_running, "module", None)
-    name = "" if caller is None else _path_to(module, caller) or type(module).__name__
+    name = ""
+    if caller is not None:
+        name = next((path for path, member in _descendants(caller) if member is module), type(module).__name__)
     _running.module = module
     try:
         with contextlib.closing(_core._NameScope(name)):
@@ -83,12 +85,19 @@ class Module(NativeModule):
                     tensor._retire()
         super().__setattr__(name, value)
 
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        return vars(self) | {"_registered": {}}, self.training
+    def __getstate__(self) -> _State:
+        # The copy of a tensor is independent, so the copies of tied ones must be tied again.
+        kept = {id(tensor): tensor for _, tensor in self.named_parameters()}
+        others = [member for _, member in _descendants(self) if isinstance(member, Tensor) and id(member) not in kept]
+        ties = [(tied, source) for tied in others for source in kept.values() if tied._is_alias_of(source)]
+        return vars(self) | {"_registered": {}}, self.training, ties
 
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        self.__dict__.update(state[0])
-        NativeModule.train(self, state[1])
+    def __setstate__(self, state: _State) -> None:
+        attributes, training, ties = state
+        self.__dict__.update(attributes)
+        NativeModule.train(self, training)
+        for tied, source in ties:
+            tied._alias(source)
 
     def __repr__(self) -> str:
         count = sum(tensor.size for tensor in self.parameters())

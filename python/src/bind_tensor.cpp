@@ -260,7 +260,8 @@ void bind_tensor(nb::module_& core) {
   tensor.def(
       "assign", [](Tensor& self, nb::handle value) { self = value_for(self, value); }, "value"_a,
       "Replaces the value, of whatever shape and type. Jitted functions that captured this tensor see the new one.");
-  tensor.def("_retire", &Tensor::retire);
+  tensor.def("_retire", &Tensor::retire).def("_is_alias_of", &Tensor::is_alias_of);
+  tensor.def("_alias", [](Tensor& self, const Tensor& other) { self.alias(other); });
   bind_operators(tensor);
   bind_conversions(tensor);
   bind_exchange(core, tensor);

@@ -260,6 +260,18 @@ def test_tied_parameters_stay_tied() -> None:
     assert corner().item() == 5
 
 
+def test_the_copy_of_a_module_keeps_its_ties_as_pytorchs_does() -> None:
+    model = nn.Sequential(nn.Embedding(3, 2, device="interp"), nn.Linear(2, 3, bias=False, device="interp"))
+    model.tie("1.weight", "0.weight")
+    before = model[1].weight.tolist()
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert [name for name, _ in twin.named_parameters()] == ["0.weight"]
+        assert twin[1].weight.tolist() == before
+        twin[0].weight[:] = 7
+        assert twin[1].weight.tolist() == [[7, 7]] * 3
+    assert model[1].weight.tolist() == before
+
+
 def test_a_replay_sees_attributes_that_are_bound_anew() -> None:
     class Counter(nn.Module):
         def __init__(self) -> None:
