@@ -1,6 +1,7 @@
 #include "render/printer.h"
 
 #include <array>
+#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <cmath>

@@ -6,6 +6,7 @@
 #include "collectives/partition.h"
 #include "collectives/stored.h"
 #include "ops/collectives.h"
+#include "ops/promotion.h"
 #include "pellucid/tensor/distributed.h"
 #include "pellucid/tensor/graph.h"
 #include "pellucid/tensor/jit.h"
