@@ -4,6 +4,7 @@ project(pellucid VERSION 0.1.0 LANGUAGES CXX)
 option(PELLUCID_BUILD_CLI "Build the pellucid program" ${PROJECT_IS_TOP_LEVEL})
 option(PELLUCID_BUILD_PYTHON "Build the Python module, for the interpreter in Python_EXECUTABLE" OFF)
 option(PELLUCID_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
+option(PELLUCID_PRECOMPILE "Precompile common headers, which speeds a cold build but hides missing includes" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -77,6 +78,13 @@ target_link_libraries(pellucid
 # Inside a shared library, their symbols must not meet those of another copy in the process.
 target_link_options(pellucid PUBLIC LINKER:--exclude-libs,libpcre2-8.a:libutf8proc.a)
 include(cmake/export-runtime.cmake)
+
+if(PELLUCID_PRECOMPILE)
+  foreach(library IN ITEMS pellucid_core pellucid)
+    target_precompile_headers(${library} PRIVATE <algorithm> <atomic> <cmath> <functional> <map> <memory> <mutex>
+      <optional> <set> <span> <string> <unordered_map> <unordered_set> <variant> <vector>)
+  endforeach()
+endif()
 
 # For find_package(pellucid). Until 1.0, each minor version may break the interface.
 include(GNUInstallDirs)

@@ -6,9 +6,10 @@ SHELL := bash
 .ONESHELL:
 .SILENT:
 .NOTPARALLEL:
-.PHONY: build demo build-tests test lint format clean
+.PHONY: build demo build-tests test sanitize lint format clean
 
 BUILD := $(CURDIR)/build/release
+SANITIZER ?= address
 MODEL ?= openai-community/gpt2
 PROMPT ?= The meaning of life is
 export MODEL PROMPT
@@ -41,6 +42,15 @@ test: build-tests
 	eval "$$(scripts/vulkan-environment)"
 	ctest --test-dir "$(BUILD)" --output-on-failure --parallel "$$(nproc)"
 	"$$python" -m pytest -q -rs
+
+# The C++ tests under the sanitizers of a preset: address, which includes undefined behaviour, or thread.
+sanitize:
+	scripts/install-packages sanitize
+	export VIRTUAL_ENV=$$(dirname "$$(dirname "$$(scripts/python-environment)")")
+	eval "$$(scripts/vulkan-environment)"
+	cmake --preset $(SANITIZER) --log-level=WARNING >/dev/null
+	cmake --build build/$(SANITIZER) --target tests/all
+	ctest --test-dir build/$(SANITIZER) --output-on-failure --parallel "$$(nproc)"
 
 # The quick checks come first.
 lint: build-tests

@@ -30,6 +30,7 @@ def main() -> None:
     options = parser.parse_args()
 
     import attention_backward
+    import compile_time
     import cpu_training
     import decode
     import exported_models
@@ -55,7 +56,7 @@ def main() -> None:
         cases["export"] = functools.partial(exported_models.run, options.device)
         cases["compile"] = functools.partial(torch_compile.run, options.device)
     if options.device == "cpu":
-        cases |= cpu_training.CASES | start_up.CASES | {"llama_cpp": llama_cpp.run}
+        cases |= cpu_training.CASES | start_up.CASES | {"llama_cpp": llama_cpp.run, "compile_time": compile_time.run}
     if options.device == "cuda":
         cases["sm_80"] = functools.partial(sm_80.run, options.seed)
         cases["attention_backward"] = functools.partial(attention_backward.run, options.seed)
