@@ -1,1 +1,1 @@
-"""A tester that writes random programs, checks them on a device, and shrinks those that fail. See docs/verifying.md."""
+"""A tester that writes random programs, checks them on a device, and shrinks those that fail. See docs/testing.md."""
