@@ -22,8 +22,8 @@ INTRODUCTION = """\
 
 ## C++
 
-C++ has the same names in `namespace pellucid`. Keywords become options structs, context managers become scope guards, and
-`std` is `stddev`. `<pellucid/pellucid.h>` has all that builds and runs models. The comments of the headers are the reference:
+C++ has the same names in `namespace pellucid`. Keywords become options structs, context managers become scope guards,
+and `std` is `stddev`. `<pellucid/pellucid.h>` has all that builds and runs models. The headers are the reference:
 
 | Folder of `include/pellucid` | Has |
 | --- | --- |

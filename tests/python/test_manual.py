@@ -1,6 +1,6 @@
 """The README and docs/: every example runs, every link leads somewhere, and the references are complete.
 
-The blocks of a page run in order, in one empty folder, on the CPU. A block's language and its first line say what it is:
+The blocks of a page run in order, in one empty folder, on the CPU. A block's language and first line say what it is:
 
 - `python` runs in the page's one process, and `cpp` is the body of a `main` of its own, after the lines of PRELUDE.
 - `sh`, or an indented block, runs in bash, without the commands of EXEMPT.
