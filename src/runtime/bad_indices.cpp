@@ -1,15 +1,8 @@
 #include "runtime/bad_indices.h"
 
+#include "schedule/order.h"
+
 namespace pellucid {
-namespace {
-
-bool keeps_a_part(ir::Node tensor) {
-  while (tensor.is(ir::Op::Reshape) || tensor.is(ir::Op::Permute)) tensor = ir::Node(tensor[0]);
-  return tensor.is(ir::Op::Param) || tensor.is(ir::Op::Scatter) ||
-         (tensor.is(ir::Op::Update) && tensor[1].shape() != tensor.shape());
-}
-
-}  // namespace
 
 ir::NodeMap<int> error_sources(const ir::Node& outputs) {
   ir::NodeMap<int> sources;
@@ -27,9 +20,8 @@ ir::NodeMap<int> error_sources(const ir::Node& outputs) {
 
 bool replaces_state(const Compiled& plan, const ir::Node& outputs) {
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const ir::Node& output = outputs[i];
     const bool in_place = plan.buffers[plan.outputs[i]].kind == PlannedBuffer::Kind::Input;
-    if (in_place && is_float(output.dtype()) && !keeps_a_part(output)) return true;
+    if (in_place && schedule::replaces_floats(outputs[i])) return true;
   }
   return false;
 }

@@ -13,8 +13,7 @@ inline constexpr int kWholeCall = -2;
 /// index itself. So a failed call spares what it merely advances, such as the random state that all callers share.
 ir::NodeMap<int> error_sources(const ir::Node& outputs);
 
-/// Whether the plan computes new floats over the whole of an input, as an optimizer does. Nothing could bring those
-/// back after a bad index, whereas a write to a part, as to a decoder's cache, can be made again.
+/// Whether the plan computes new floats over the whole of an input, as an optimizer does.
 bool replaces_state(const Compiled& plan, const ir::Node& outputs);
 
 }  // namespace pellucid

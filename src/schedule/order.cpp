@@ -49,11 +49,14 @@ class Orderer {
     result_ = std::move(schedule);
     result_.steps.clear();
     for (int task = 0; task < std::ssize(tasks_); ++task) link(task);
-    if (target.max_threads == 1) check_before_overwriting();
+    bool replaces_state = false;
     for (const Node& output : outputs.sources()) {
       const int memory = memory_of(output);
       memories_[memory].temporary = false;
+      replaces_state = replaces_state || (memories_[memory].input && replaces_floats(output));
     }
+    // A processor learns of a bad index at no cost, and a GPU is waited for only where it matters.
+    if (target.max_threads == 1 || replaces_state) check_before_overwriting();
   }
 
   Schedule run() {
@@ -113,7 +116,7 @@ class Orderer {
     task.waiting = static_cast<int>(earlier.size());
   }
 
-  /// A processor's call stops at a bad index if it has overwritten no input yet, so the checks go first where they can.
+  /// A call stops at a bad index if it has overwritten no input yet, so the checks go first where they can.
   /// Not a gather that is computed again, nor a scatter that follows one and is most likely its gradient: waiting for
   /// those would keep all gradients alive together.
   void check_before_overwriting() {
@@ -256,6 +259,13 @@ class Orderer {
 
 Schedule order(Schedule schedule, const Node& outputs, const Target& target) {
   return Orderer(std::move(schedule), outputs, target).run();
+}
+
+bool replaces_floats(Node output) {
+  while (output.is(Op::Reshape) || output.is(Op::Permute)) output = Node(output[0]);
+  const bool keeps_a_part =
+      output.is(Op::Param) || output.is(Op::Scatter) || (output.is(Op::Update) && output[1].shape() != output.shape());
+  return is_float(output.dtype()) && !keeps_a_part;
 }
 
 }  // namespace pellucid::schedule

@@ -43,7 +43,9 @@ ATTENTIONS = {
     "selected": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(~keep, -math.inf, q @ k.mT)) @ v,
     "filled": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, LOWEST)) @ v,
     "a fill that still counts": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(keep, q @ k.mT, -1.0)) @ v,
-    "filled twice and scaled": lambda xp, q, k, v, keep, bias: softmax(xp, xp.where(bias < 1, xp.where(bias < 0, q @ k.mT, 3.0) / 2 + bias, -2.0)) @ v,
+    "filled twice and scaled": lambda xp, q, k, v, keep, bias: (
+        softmax(xp, xp.where(bias < 1, xp.where(bias < 0, q @ k.mT, 3.0) / 2 + bias, -2.0)) @ v
+    ),
     "shared keys": lambda xp, q, k, v, keep, bias: softmax(xp, q @ k[:, :1].mT) @ v[:, :1],
     "regrouped": regrouped,
 }

@@ -58,8 +58,9 @@ pel.record_decisions()
 x = pel.asarray(np.random.default_rng(0).standard_normal((96, 96), np.float32), device="cpu")
 product = pel.jit(lambda x: x @ x)
 bits = hashlib.sha256(product(x).numpy().tobytes()).hexdigest()
-[tile] = [each for each in pel.decisions() if each.site == "tile"]
 """
+# For a new process. One that has compiled the graph already, as tuning may have, decides nothing again.
+DECIDED = PRODUCT + '[tile] = [each for each in pel.decisions() if each.site == "tile"]\n'
 
 
 def test_a_pinned_file_gives_another_process_the_same_plan_and_the_same_bits(tmp_path):
@@ -82,11 +83,11 @@ def test_a_pinned_file_gives_another_process_the_same_plan_and_the_same_bits(tmp
     pel.pin_plans(path)
     exec(PRODUCT, scope)
     np.testing.assert_allclose(scope["product"](scope["x"]).numpy(), scope["x"].numpy() @ scope["x"].numpy(), atol=1e-4)
-    result = python(PRODUCT + "print(tile.chose, tile.because, bits, sep=';')", PELLUCID_PLANS=path)
+    result = python(DECIDED + "print(tile.chose, tile.because, bits, sep=';')", PELLUCID_PLANS=path)
     assert result.stdout.strip().split(";") == [other, "it was tuned or pinned for this kernel", scope["bits"]]
 
     path.write_text("\n".join([first, "\t".join([*line.split("\t")[:4], "blocked tile=0x0x0"]), last]))
-    result = python(PRODUCT + "print(tile.because)", PELLUCID_PLANS=path)
+    result = python(DECIDED + "print(tile.because)", PELLUCID_PLANS=path)
     assert "does not offer the plan" in result.stdout
 
 
