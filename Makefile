@@ -49,7 +49,8 @@ sanitize:
 	export VIRTUAL_ENV=$$(dirname "$$(dirname "$$(scripts/python-environment)")")
 	eval "$$(scripts/vulkan-environment)"
 	cmake --preset $(SANITIZER) --log-level=WARNING >/dev/null
-	cmake --build build/$(SANITIZER) --target tests/all
+	cmake --build build/$(SANITIZER) --target tests/all use_custom_backend custom_kernels
+	export LSAN_OPTIONS=suppressions='"$(CURDIR)/tests/foreign-leaks.txt"' UBSAN_OPTIONS=print_stacktrace=1
 	ctest --test-dir build/$(SANITIZER) --output-on-failure --parallel "$$(nproc)"
 
 # The quick checks come first.

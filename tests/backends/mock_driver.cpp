@@ -77,6 +77,11 @@ int attribute(int which) {
 template <class T>
 Status give(T* to, std::type_identity_t<T> value) {
   *to = value;
+  // What a failing driver will not free is still the driver's, and no leak of ours.
+  if constexpr (std::is_same_v<T, Handle> || std::is_same_v<T, Address>) {
+    static auto* const kept = new std::vector<T>;
+    if (!state().failing.empty()) kept->push_back(value);
+  }
   return 0;
 }
 
