@@ -79,6 +79,7 @@ class Emitter {
   bool find_block() {
     const Words group = built_in(spv::BuiltInWorkgroupId, 3);
     block_ = group[0];
+    scalars_.set_hidden_zero(group[2]);
     if (program_.blocks.max() <= ArgumentBlock::kMostGroups) return false;
     block_ = multiply_add(group[1], memory_.argument(0)[0], group[0]);
     module_.open_if(scalars_.test(spv::OpULessThan, {block_, memory_.argument(1)[1]}));

@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "pellucid/ir/build.h"
 #include "render/spirv_functions.h"
+#include "target/vulkan.h"
 
 namespace pellucid::render::spirv {
 namespace {
@@ -60,6 +61,12 @@ Id Scalars::wrapped(Id value, DType dtype) {
 Id Scalars::exact(Id value) {
   module_.decorate(value, spv::DecorationNoContraction);
   return value;
+}
+
+Id Scalars::hidden(Id value, DType dtype) {
+  Words words = to_words(value, dtype);
+  words[0] = on_words(spv::OpBitwiseXor, {words[0], hidden_zero_});
+  return from_words(words, dtype);
 }
 
 Id Scalars::join(const Words& words) {
@@ -133,7 +140,10 @@ Id Scalars::on_floats(const Node& node, const Words& sources) {
     case Op::Add: return plain(spv::OpFAdd);
     case Op::Sub: return plain(spv::OpFSub);
     case Op::Mul: return plain(spv::OpFMul);
-    case Op::Div: return plain(spv::OpFDiv);
+    case Op::Div:
+      if (!has_feature(target_, spirv_feature::kExactDivision)) return plain(spv::OpFDiv);
+      // Where lavapipe finds a constant +0, as after unrolling, it makes x / 0 undefined and 0 / x always +0.
+      return exact(module_.value(spv::OpFDiv, type(dtype), {hidden(sources[0], dtype), hidden(sources[1], dtype)}));
     case Op::Fma: return exact(extended(GLSLstd450Fma));
     case Op::Floor: return extended(GLSLstd450Floor);
     case Op::Sqrt: return extended(GLSLstd450Sqrt);

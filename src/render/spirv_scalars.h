@@ -14,6 +14,9 @@ class Scalars {
  public:
   Scalars(Module& module, const Target& target) : module_(module), target_(target) {}
 
+  /// A word that is 0 at run time, which the driver cannot know.
+  void set_hidden_zero(Id word) { hidden_zero_ = word; }
+
   Id type(DType dtype);
   Id literal(const Node& constant);
   /// An arithmetic node, given the values of its sources.
@@ -39,6 +42,8 @@ class Scalars {
   Id wrapped(Id value, DType dtype);
   /// Keeps the driver from fusing or reordering the instruction that gave `value`.
   Id exact(Id value);
+  /// The same value, which the driver cannot take for a constant.
+  Id hidden(Id value, DType dtype);
 
   const ir::Nodes& expansion(const Node& node);
   Id on_floats(const Node& node, const Words& sources);
@@ -52,6 +57,7 @@ class Scalars {
 
   Module& module_;
   const Target& target_;
+  Id hidden_zero_ = 0;
   ir::NodeMap<ir::Nodes> expansions_;
 };
 

@@ -82,6 +82,12 @@ def test_division_rounds_down(given: Make, dtype: pel.DType) -> None:
     assert_equal([a // b, a % b], [[-3, -3, 2, 2, -2], [3, -3, -1, 1, 0]])
 
 
+@pytest.mark.parametrize("dtype", [pel.float32, pel.float64], ids=str)
+def test_a_quotient_with_a_constant_zero(array: Make, dtype: pel.DType) -> None:
+    x = array([0, 2, -2, nan], dtype)
+    assert_equal([x / 0, 0 / x, 1 / (0 / x)], [[nan, inf, -inf, nan], [nan, 0, 0, nan], [nan, inf, -inf, nan]])
+
+
 def test_sine_of_a_large_angle(given: Make) -> None:
     x = given([2.0**30])
     np.testing.assert_allclose(pel.concat([pel.sin(x), pel.cos(x)]), [-0.6173264, 0.7867071], rtol=2e-7)
