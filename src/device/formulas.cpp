@@ -24,7 +24,8 @@ std::uint32_t Formulas::add(const ir::Node& expression) {
       for (std::size_t i = 0; i < node.size(); ++i) step.sources.at(i) = places_.at(node[i]);
       steps_.push_back(step);
     } else if (!node.is(ir::Op::Const)) {
-      fail<InternalError>("a size depends on a {} that the call gives no value for", name_of(node.op()));
+      fail<InternalError>("a size depends on '{}', which the call gives no value for",
+                          node.is(ir::Op::Symbol) ? node.as<ir::SymbolInfo>().name : name_of(node.op()));
     }
     initial_.push_back(node.is(ir::Op::Const) ? ir::scalar_of(node) : ir::Scalar{});
     places_.emplace(node, place);

@@ -151,6 +151,14 @@ int operations_of(const Node& group) {
   }));
 }
 
+/// Whether a store needs an attention's output and its statistics, which a kernel holds apart. Heads of size 1 give
+/// them one shape.
+bool mixes_statistics(const Node& store) {
+  const Nodes epilogue = toposort(store, [](const Node& node) { return !node.is(Op::Reduce) && !node.is(Op::Attend); });
+  return std::ranges::count(epilogue, Op::Attend, &Node::op) != 0 &&
+         std::ranges::count(epilogue, Op::Reduce, &Node::op) != 0;
+}
+
 /// Whether the family of `host` can take the merged stores.
 bool suits(const Outline& host, const Node& group) {
   if (operations_of(group) > kMaxKernelSize) return false;
@@ -167,7 +175,7 @@ bool suits(const Outline& host, const Node& group) {
     for (const Node& sum : sums) {
       if (sum.as<ReduceInfo>().op == Op::Max) scores.insert(sum[0]);
     }
-    return outputs.size() <= 1 && scores.size() == 1;
+    return outputs.size() <= 1 && scores.size() == 1 && std::ranges::none_of(group.sources(), mixes_statistics);
   }
   if (host.kind != Kind::Product) return true;
   // A product's few threads cannot hide the wait for much more than its operands.
