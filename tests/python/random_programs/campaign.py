@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from random_programs.checking import NEEDS_FIXED_SIZES, Failure, check
 from random_programs.generate import BATCH, generate
@@ -33,9 +32,9 @@ def reports(seeds: range, device: str, tally: Counter[str], seconds_to_shrink: f
     explained = False
     for seed, program, failure in zip(seeds, programs, together, strict=True):
         tally["programs"] += 1
-        if failure and NEEDS_FIXED_SIZES.search(failure.detail) and "dynamic" in program.mode:
+        if failure and NEEDS_FIXED_SIZES.search(failure.detail) and program != program.with_fixed_sizes():
             tally["with fixed sizes"] += 1
-            program = replace(program, mode=tuple(word for word in program.mode if word != "dynamic"))
+            program = program.with_fixed_sizes()
             explained = True
         if failure and (alone := check([program], device)[0]):
             explained = True

@@ -14,8 +14,8 @@ from random_programs.program import FLOATS, Program
 from random_programs.reference import Doubt, Value
 from random_programs.running import Bounded
 
-# A refusal that names a Dim, such as where one meets a constant. Such a program runs once more, with fixed sizes.
-NEEDS_FIXED_SIZES = re.compile(r"^(Value|Index)Error: .*\b[a-d]\d+\b")
+# A refusal that names a Dim or an integer argument, as where one meets a constant. It runs once more, with fixed sizes.
+NEEDS_FIXED_SIZES = re.compile(r"^(Value|Index)Error: .*\b([a-d]|_n)\d+\b")
 
 
 class Failure(NamedTuple):

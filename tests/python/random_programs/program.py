@@ -116,6 +116,17 @@ class Program:
             results=tuple(VARIABLE.findall(last)),
         )
 
+    def with_fixed_sizes(self) -> "Program":
+        """With no dynamic axis, and with its integer arguments written into the statements."""
+        integers = dict(re.findall(r"^(x\d+) = (\d+)$", "\n".join(self.inputs), re.MULTILINE))
+        return Program(
+            mode=tuple(word for word in self.mode if word != "dynamic"),
+            sizes=self.sizes,
+            inputs=tuple(line for line in self.inputs if line.split()[0] not in integers),
+            body=tuple(VARIABLE.sub(lambda name: integers.get(name[0], name[0]), line) for line in self.body),
+            results=self.results,
+        )
+
     def pruned(self) -> "Program":
         """Without what neither a result nor a write to an input needs."""
         needed, body = set(self.results), []

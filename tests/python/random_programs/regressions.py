@@ -43,6 +43,25 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = xp.add(x0, nn.conv2d(x0, x1))
         return v0""",
     ),
+    "verify gives no value to a constant that only a definition has": (
+        "interp:x86-avx512",
+        """# jit captured verify grad
+        x1 = data(371, "float32", (2, 1, 1, 32), "whole")
+        x2 = data(492, "float32", (2, 1, 1, 1), "whole")
+        x3 = data(45, "float32", (2, 1, 1, 32), "whole")
+        v0 = xp.sum(xp.multiply(nn.attention(x1, x1, x1, x2, True), x3))
+        return v0""",
+    ),
+    "a head of size one keeps its output apart from its statistics": (
+        "interp:x86-avx512",
+        """# grad
+        x0 = data(0, "float32", (1, 1, 1, 1), "normal")
+        x1 = data(1, "float32", (1, 1, 1, 1), "normal")
+        x2 = data(2, "float32", (1, 1, 1, 1), "normal")
+        x3 = data(3, "float32", (1, 1, 1, 1), "whole")
+        v0 = xp.sum(xp.multiply(nn.attention(x0, x1, x0, x2), x3))
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
