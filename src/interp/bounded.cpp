@@ -268,4 +268,23 @@ Value Sum::result(DType dtype, std::int64_t terms) const {
   return {centre, magnitude + error > format.greatest ? kUnknown : error};
 }
 
+void PartialProducts::add(const Value& factor) {
+  const double size = std::fabs(factor.real());
+  has_infinity = has_infinity || std::isinf(size);
+  if (std::isfinite(size)) (size > 1 ? highest : lowest) += std::log2(size);
+}
+
+Value PartialProducts::cover(DType dtype, std::int64_t terms, Value product) const {
+  const Format format = format_of(dtype);
+  const double top = std::log2(format.greatest);
+  const bool may_underflow = std::isfinite(lowest) && lowest < std::log2(format.least_normal);
+  const bool may_be_finite = !has_infinity && highest + lowest < top + 1;
+  if ((highest > top - 1 && may_be_finite) || (may_underflow && (has_infinity || highest > top - 1))) {
+    product.radius = kUnknown;
+  } else if (may_underflow) {
+    product.radius += static_cast<double>(terms) * format.epsilon * format.least_normal * std::exp2(highest);
+  }
+  return product;
+}
+
 }  // namespace pellucid::interp

@@ -63,6 +63,17 @@ struct Sum {
   void add(double term, double term_radius);
 };
 
+/// How far the partial results of a product of floats can stray, whose order is open.
+struct PartialProducts {
+  double highest = 0;  ///< The sum of log2 of the finite factors above 1 in magnitude.
+  double lowest = 0;   ///< The same for those below 1, which is -inf after a zero.
+  bool has_infinity = false;
+
+  void add(const Value& factor);
+  /// The product in one order, with a radius that also covers what overflows or underflows in another.
+  [[nodiscard]] Value cover(DType dtype, std::int64_t terms, Value product) const;
+};
+
 /// The distance from 1 to the next value of a float type.
 double epsilon_of(DType dtype);
 

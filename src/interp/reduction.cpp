@@ -16,6 +16,7 @@ Accumulator::Accumulator(Op op, DType dtype, Mode mode)
 void Accumulator::add(const Value& term) {
   const bool first = terms_++ == 0;
   if (is_float(operation_.result) && operation_.op == Op::Add) return sum_.add(term);
+  if (mode_ == Mode::Bounded && is_float(operation_.result) && operation_.op == Op::Mul) partials_.add(term);
   const Value both[] = {value_, term};
   if (first) {
     value_ = term;
@@ -31,7 +32,9 @@ void Accumulator::add(const Value& term) {
 Value Accumulator::result() const {
   const DType dtype = operation_.result;
   if (!is_float(dtype)) return value_;
-  const Value value = operation_.op == Op::Add ? sum_.result(dtype, terms_) : value_;
+  Value value = operation_.op == Op::Add ? sum_.result(dtype, terms_) : value_;
+  // Two factors have one order.
+  if (operation_.op == Op::Mul && terms_ > 2) value = partials_.cover(dtype, terms_, value);
   return mode_ == Mode::Bounded ? value : Value{Scalar::of(round_to(dtype, value.real()))};
 }
 

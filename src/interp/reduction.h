@@ -23,6 +23,7 @@ class Accumulator {
   std::int64_t terms_ = 0;
   Value value_;
   Sum sum_;
+  PartialProducts partials_;
 };
 
 /// The position of each rank in a stable ascending sort of integer keys.

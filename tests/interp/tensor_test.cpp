@@ -104,6 +104,21 @@ TEST(BoundedOracle, CoversEveryOrderOfASumAndLittleMore) {
   EXPECT_LT(sum.radii[0], 1.0);
 }
 
+TEST(BoundedOracle, CoversEveryOrderOfAProductThatMayLeaveTheRangeOfItsType) {
+  const auto radius_of = [](const Reals& factors) {
+    Data data(DType::Float32, factors);
+    const Node product(Op::Reduce, DType::Float32,
+                       {ir::param(0, DType::Float32, {ir::index(3)}), ir::tuple({ir::index(1)})},
+                       ir::ReduceInfo{Op::Mul, {0}});
+    return run_tensor(product, Buffers{data}, {}, {Mode::Bounded})[0].radii[0];
+  };
+  EXPECT_EQ(radius_of({0x1p100, 0x1p100, 0x1p-100}), HUGE_VAL);
+  EXPECT_EQ(radius_of({0x1p100, 0x1p-100, 0x1p100}), HUGE_VAL);
+  EXPECT_GE(radius_of({0x1p-100, 0x1p100, 0x1p-100}), 0x1p-100);
+  EXPECT_EQ(radius_of({0x1p100, 0x1p100, 0.5}), 0) << "infinite in every order";
+  EXPECT_EQ(radius_of({3, 0.5, 7}), 0);
+}
+
 TEST(BoundedOracle, ASumOfSmallIntegersAndAWrittenCastAreExact) {
   EXPECT_EQ(
       evaluate("%m = mul float32 (%x, %x)\nreduce float32 (%m, [2, 1]) {reduce axes=[1]}", {0, 0}, Mode::Bounded).radii,
