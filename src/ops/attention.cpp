@@ -158,8 +158,10 @@ Node attention_probability(const Node& product, const Node& keep, const Node& bi
     const Node exponent = ir::fma(product, scale * std::numbers::log2e, -shift);
     return approximate(Op::Exp2, {masked(keep, exponent, -kInfinity)}, stored);
   }
-  const Node weight = approximate(Op::Exp, {attention_score(product, keep, bias, scale) - shift}, stored);
-  return is_plain(bias) ? weight : weight * share;
+  // A hidden key has no weight, also where its query's statistics are NaN.
+  const Node exponent = attention_score(product, ir::boolean(true), bias, scale) - shift;
+  const Node weight = approximate(Op::Exp, {masked(keep, exponent, -kInfinity)}, stored);
+  return is_plain(bias) ? weight : weight * masked(keep, share, 0);
 }
 
 Node attention(const Node& q, const Node& k, const Node& v, const Node& mask, bool causal, const Node& scale) {

@@ -62,6 +62,16 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = xp.sum(xp.multiply(nn.attention(x0, x1, x0, x2), x3))
         return v0""",
     ),
+    "a hidden key has no weight beside scores that are NaN": (
+        "interp:x86-avx512",
+        """# grad
+        x0 = data(0, "float32", (1, 2), "normal")
+        x1 = data(1, "float32", (2, 2), "normal")
+        x2 = data(2, "float32", (2, 2), "normal")
+        v0 = xp.pad(x0, ((1, 0), (0, 0)), value=nan)
+        v1 = xp.sum(nn.attention(v0, x1, x2, None, True))
+        return v1""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
