@@ -1,7 +1,7 @@
 #include "render/printer.h"
 
-#include <array>
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <charconv>
 #include <cmath>

@@ -78,6 +78,21 @@ def test_no_home_folder_and_no_temporary_one_are_needed(tmp_path: Path) -> None:
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize(("options", "stores"), [("noexec", True), ("ro", False), ("size=4k", False)])
+def test_a_cache_on_an_unusual_mount_still_runs(tmp_path: Path, options: str, stores: bool) -> None:
+    script = f'mount -t tmpfs -o {options} tmpfs "$0" && "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this process may not mount a file system of its own")
+    program = """
+pel.record_decisions()
+print(*(array([1, 2]) * 3).tolist(), not any(each.site == "cache" and each.slow_path for each in pel.decisions()))
+"""
+    environment = os.environ | {"PELLUCID_CACHE_DIR": str(tmp_path / "cache")}
+    printed = subprocess.check_output([*mounted, sys.executable, "-c", PRELUDE + program], env=environment, text=True)
+    assert printed.split() == ["3.0", "6.0", str(stores)]
+
+
 def test_processors_of_two_kinds_share_a_cache_that_is_emptied_while_they_run(tmp_path: Path) -> None:
     program = """
 import shutil
