@@ -221,10 +221,11 @@ class Selector {
 
   /// A selection passes if its axis is an axis of the source, or a part of one.
   static Passed through_reshape(const Ints& from, const Ints& to, const Selection& selection) {
+    if (product_of(to) == 0) return {};
     const std::int64_t extent = to[selection.axis];
     const std::int64_t before = product_of(std::span(to).first(selection.axis));
     std::int64_t passed = 1;
-    for (int axis = 0; axis < std::ssize(from) && passed != 0; passed *= from[axis++]) {
+    for (int axis = 0; axis < std::ssize(from); passed *= from[axis++]) {
       if (before % passed != 0 || from[axis] % (before / passed * extent) != 0) continue;
       const std::int64_t outer = before / passed;
       const std::int64_t inner = from[axis] / outer / extent;

@@ -56,6 +56,15 @@ TEST(Sample, HasTheValuesOfTheWholeTensorAtItsPicks) {
   }
 }
 
+TEST(Sample, OfASumOfNoTermsIsZero) {
+  const Node nothing = reshape(input(0, {10, 100, 0}), shape({0, 1000}));
+  const Node sum(Op::Reduce, nothing.type(), {nothing, ir::tuple(shape({1, 1000}))}, ir::ReduceInfo{Op::Add, {0}});
+  const Sample sample = sample_of(sum, {}, {}, 1);
+  ASSERT_LT(sample.part.size(), 1000);
+  Data none(DType::Float32, {});
+  EXPECT_EQ(Data(run_tensor(sample.tensor, Buffers{none}, {})[0]).reals(), Reals(sample.part.size(), 0));
+}
+
 TEST(Sample, ReadsLittleOfAHugeInput) {
   const Node logits = input(0, {16, 1024, 50257}, DType::BFloat16);
   const Node rows = reshape(logits, shape({16384, 50257}));
