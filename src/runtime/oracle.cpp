@@ -10,6 +10,8 @@
 #include "base/join.h"
 #include "interp/sample.h"
 #include "ir/custom.h"
+#include "ops/attention.h"
+#include "ops/rebuild.h"
 #include "pellucid/base/threads.h"
 #include "pellucid/interp/interp.h"
 #include "pellucid/ir/build.h"
@@ -46,9 +48,13 @@ Node cut_at(const Node& tensor, const NodeSet& known, Nodes& operands) {
   return transform(
       tensor,
       [&](const Node& node, Nodes sources) {
-        if (!is_operand(node)) return node.with_sources(std::move(sources));
-        operands.push_back(node);
-        return param(static_cast<int>(operands.size()) - 1, node.dtype(), node.shape());
+        if (is_operand(node)) {
+          operands.push_back(node);
+          return param(static_cast<int>(operands.size()) - 1, node.dtype(), node.shape());
+        }
+        // A definition can reach past the operands that its kernel reads, through folded views or a precomputed part.
+        if (ops::streamed_kind(node)) return ops::rebuilt_attention(node, {sources.begin() + 1, sources.end()});
+        return node.with_sources(std::move(sources));
       },
       [&](const Node& node) { return !is_operand(node) && !node.is(Op::Tuple); });
 }

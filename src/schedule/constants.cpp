@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/movement.h"
-#include "ops/rebuild.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/arrange.h"
 #include "schedule/movement.h"
@@ -184,11 +182,7 @@ Separated separate_constants(const Node& outputs, const std::vector<int>& consta
   }
   result.outputs = rewrite_with_origins(graph, result.origin, [&](const Node& node, Nodes sources) {
     const auto found = params.find(node);
-    if (found != params.end()) return found->second;
-    // A definition may share a kept tensor with a gradient, but must stay one over the operands that its kernel reads.
-    if (ops::streamed_kind(node) && sources[0] != node[0])
-      return ops::rebuilt_attention(node, {sources.begin() + 1, sources.end()});
-    return node.with_sources(std::move(sources));
+    return found != params.end() ? found->second : node.with_sources(std::move(sources));
   });
   return result;
 }

@@ -72,6 +72,17 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v1 = xp.sum(nn.attention(v0, x1, x2, None, True))
         return v1""",
     ),
+    "verify takes attention over the keys that its kernel reads": (
+        "interp:x86-avx512",
+        """# jit verify
+        x0 = data(0, "float32", (1, 2, 1), "normal")
+        x1 = data(525, "float32", (1, 2, 1), "whole")
+        x2 = data(711, "float32", (1, 2, 1), "whole")
+        v0 = xp.repeat(x0, 3, axis=-1)
+        v1 = nn.softmax(xp.multiply(xp.matmul(v0, xp.matrix_transpose(v0)), 0.25), -1)
+        x2[...] = xp.add(xp.multiply(x2, 0.5), xp.matmul(v1, x1))
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
