@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 
 import pellucid as pel
 import pytest
@@ -12,6 +13,11 @@ ON_SOFTWARE_VULKAN = re.compile(
     r"|test_families.py::test_products_in_every_layout.*(float16-33|float32-67)|test_scan_sort_and_scatter"
     r"|test_a_large_tensor_is_sampled|test_a_deep_product_is_split|test_a_bad_index_spares|test_a_step_with_a_bad"
 )
+
+
+def pytest_configure() -> None:
+    # A script's background jobs start with SIGINT ignored, which the programs that the tests interrupt would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def opened(request: pytest.FixtureRequest) -> pel.Device:

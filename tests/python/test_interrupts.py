@@ -55,7 +55,6 @@ def run(folder: Path, program: str) -> list[str]:
 
 def test_ctrl_c_ends_a_compilation_and_the_same_call_then_works(tmp_path):
     program = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
 y = x * 3
 when(stalled.exists, lambda: (time.sleep(0.3), press()))
 try:
@@ -105,7 +104,6 @@ except KeyboardInterrupt:
 
 def test_ctrl_c_ends_a_compilation_that_another_thread_waits_for(tmp_path):
     program = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
 y = x * 3
 when(stalled.exists, lambda: y + 1)
 when(stalled.exists, lambda: (time.sleep(0.3), press()))
