@@ -29,22 +29,34 @@ def _descendants(parent: object) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{name}.{rest}", inner) for rest, inner in _descendants(member))
 
 
+class _Caller:
+    """A running module, which lists its members once for all the calls that it makes."""
+
+    def __init__(self, module: "Module") -> None:
+        self._module = module
+        self._members: dict[int, tuple[str, object]] = {}  # A member is kept, so that its id stays its own.
+
+    def name_of(self, callee: "Module") -> str:
+        if id(callee) not in self._members:
+            for path, member in _descendants(self._module):
+                self._members.setdefault(id(member), (path, member))
+        return self._members.get(id(callee), (type(callee).__name__,))[0]
+
+
 _running = threading.local()
 
 
 @contextlib.contextmanager
 def _named_by_caller(module: "Module") -> Iterator[None]:
     """Adds a module's name in the module that calls it to the path of the ops that it makes."""
-    caller = getattr(_running, "module", None)
-    name = ""
-    if caller is not None:
-        name = next((path for path, member in _descendants(caller) if member is module), type(module).__name__)
-    _running.module = module
+    caller: _Caller | None = getattr(_running, "caller", None)
+    name = caller.name_of(module) if caller else ""
+    _running.caller = _Caller(module)
     try:
         with contextlib.closing(_core._NameScope(name)):
             yield
     finally:
-        _running.module = caller
+        _running.caller = caller
 
 
 class Module(NativeModule):
