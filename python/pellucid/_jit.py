@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import numbers
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -67,6 +68,17 @@ def _positions_of(function: Callable[..., Any], named: Iterable[Argument]) -> di
     return positions | {name: -2 - i for i, name in enumerate(keywords)}
 
 
+def _name_integers(error: Exception, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> None:
+    """Adds to a message which argument each run-time integer in it comes from, since a graph only numbers them."""
+    mentioned = set(re.findall(r"\b_n\d+\b", str(error)))
+    names = {position: name for name, position in _positions_of(function, []).items()}
+    for argument, value in [*((names.get(i, i), value) for i, value in enumerate(args)), *kwargs.items()]:
+        for leaf in leaves(value):
+            if isinstance(leaf, _core.Size) and str(leaf) in mentioned:
+                advice = f"static=[{argument!r}] makes it a constant"
+                error.args = (f"{error}\n{leaf} is a run-time integer from the argument {argument!r}: {advice}",)
+
+
 class Jitted(_core._Function):
     """A function that is captured once for each signature, and then replayed. See `jit`."""
 
@@ -85,6 +97,10 @@ class Jitted(_core._Function):
             for argument, axes in dynamic.items()
             for axis, dim in (axes.items() if isinstance(axes, Mapping) else [(None, axes)])
         ]
+        for _, axis, dim in dims:
+            if not isinstance(dim, Dim) or not isinstance(axis, int | None):
+                given = dim if axis is None else {axis: dim}
+                raise _core.TypeError(f"jit: dynamic takes {{axis: Dim(...)}} or a Dim for an argument, not {given!r}")
         super().__init__(self._name, dims, [position(argument) for argument in static], positions)
         self._keys = itertools.count()
         self._value_keys: dict[object, int] = {}
@@ -139,7 +155,11 @@ class Jitted(_core._Function):
             return dict(container if isinstance(container, dict) else enumerate(container))
 
         before = [items_of(container) for container in containers]
-        result = self.__wrapped__(*args, **kwargs)
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        except _core.Error as error:
+            _name_integers(error, self.__wrapped__, args, kwargs)
+            raise
         # Garbage that still held one of its tensors would look like a tensor that the function kept.
         gc.collect(1)
         changes = []

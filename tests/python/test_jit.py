@@ -79,6 +79,19 @@ def test_static_arguments_go_by_position_or_name() -> None:
         pel.jit(lambda options: None)({1})
 
 
+def test_an_error_says_which_argument_a_run_time_integer_comes_from():
+    head = pel.jit(lambda x, scale, count: x[:count] * scale + ramp(3))
+    with pytest.raises(pel.ValueError, match=r"\[(_n\d)\] and \[3\].*\n\1 is .* the argument 'count'[^\n]*$"):
+        head(ramp(8), 2, 3)
+    assert pel.jit(head.__wrapped__, static=["count"])(ramp(8), 2, 3).tolist() == [0, 3, 6]
+
+
+@pytest.mark.parametrize("axes", [{0: "batch"}, {"rows": pel.Dim("n", max=4)}, [0], 0])
+def test_dynamic_takes_only_dims(axes):
+    with pytest.raises(pel.TypeError, match="dynamic takes"):
+        pel.jit(lambda x: x, dynamic={"x": axes})
+
+
 def test_arguments_and_results_nest() -> None:
     Pair = collections.namedtuple("Pair", "first second")
     f = Counted(lambda tree, *, name: {name: Pair(tree["a"][0] + tree["b"].second, None), "n": [tree["a"][1], "text"]})
