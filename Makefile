@@ -44,6 +44,7 @@ test: build-tests
 	"$$python" -m pytest -q -rs
 
 # The C++ tests under the sanitizers of a preset: address, which includes undefined behaviour, or thread.
+# A fork takes more locks than the 64 that ThreadSanitizer's deadlock detector can follow, and its child starts threads.
 sanitize:
 	scripts/install-packages sanitize
 	export VIRTUAL_ENV=$$(dirname "$$(dirname "$$(scripts/python-environment)")")
@@ -51,6 +52,7 @@ sanitize:
 	cmake --preset $(SANITIZER) --log-level=WARNING >/dev/null
 	cmake --build build/$(SANITIZER) --target tests/all use_custom_backend custom_kernels
 	export LSAN_OPTIONS=suppressions='"$(CURDIR)/tests/foreign-leaks.txt"' UBSAN_OPTIONS=print_stacktrace=1
+	export TSAN_OPTIONS=detect_deadlocks=0:die_after_fork=0
 	ctest --test-dir build/$(SANITIZER) --output-on-failure --parallel "$$(nproc)"
 
 # The quick checks come first.
