@@ -119,9 +119,15 @@ def custom_gradient(function: Function, rule: Function) -> Function:
             raise _core.ValueError(f"custom_gradient: the rule gave {len(given)} gradients for {len(inputs)} inputs")
         return [_core.zeros_like(x) if g is None else _core.asarray(g) for x, g in zip(inputs, given, strict=True)]
 
+    def flat(inputs: list[Tensor]) -> Tensor:
+        output = function(*inputs)
+        if not isinstance(output, Tensor):
+            raise _core.TypeError(f"custom_gradient: the function gave a {type(output).__name__}, not one tensor")
+        return output
+
     @functools.wraps(function, updated=())
     def transformed(*args: Tensor) -> Tensor:
-        return _training.custom_gradient(lambda inputs: function(*inputs), flat_rule, [_as_input(x) for x in args])
+        return _training.custom_gradient(flat, flat_rule, [_as_input(x) for x in args])
 
     return transformed
 

@@ -25,7 +25,7 @@ template <class... Fields>
 auto repr_of(const char* type, Fields... fields) {
   return [=](nb::handle self) {
     nb::list parts;
-    (parts.append(nb::str("{}={!r}").format(fields, self.attr(fields))), ...);
+    (parts.append(nb::str("{}={!r}").format(fields, nb::getattr(self, fields))), ...);
     return nb::str("{}({})").format(type, nb::str(", ").attr("join")(parts));
   };
 }

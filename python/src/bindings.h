@@ -48,6 +48,7 @@ class Operand {
   bool load(nb::handle object) noexcept;
 
  private:
+  nb::object owner_;  // Of the given tensor. A sequence that makes its items when asked keeps none of them alive.
   const Tensor* given_ = nullptr;
   Tensor made_;
 };

@@ -52,6 +52,16 @@ void bind_errors(nb::module_& core) {
   bind_error<FileError>(core, "FileError", base, PyExc_OSError, "A file is missing, unreadable or malformed.");
   bind_error<DeviceError>(core, "DeviceError", base, PyExc_RuntimeError, "A device or its compiler has failed.");
   bind_error<InternalError>(core, "InternalError", base, PyExc_RuntimeError, "A bug in Pellucid.");
+  const auto translate_cast = [](const std::exception_ptr& thrown, void* type_error) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const nb::cast_error&) {
+      PyErr_SetString(
+          static_cast<PyObject*>(type_error),
+          "an argument, or what a function that was passed returned, has a type or value that is not taken");
+    }
+  };
+  nb::register_exception_translator(translate_cast, nb::getattr(core, "TypeError").ptr());
 }
 
 void bind_dtypes(nb::module_& core) {
@@ -73,6 +83,7 @@ nb::object helper(const char* module, const char* name) { return nb::module_::im
 
 bool Operand::load(nb::handle object) noexcept {
   return attempt([&] {
+    owner_ = nb::borrow(object);
     if (object.is_none() || nb::try_cast(object, given_, false)) return true;
     const bool plain = PyFloat_Check(object.ptr()) != 0 || PyLong_Check(object.ptr()) != 0;
     const nb::object number = !plain && is_numpy_scalar(object) ? object.attr("item")() : nb::borrow(object);

@@ -268,6 +268,8 @@ def test_a_custom_gradient_replaces_the_definition():
     assert [g.item() for g in gradient(x, y)] == [g.item() for g in pel.jit(gradient)(x, y)] == [10, 0]
     with pytest.raises(pel.ValueError, match="has the shape"):
         pel.grad(pel.custom_gradient(pel.sum, lambda inputs, output, seed: seed))(pel.ones(3))
+    with pytest.raises(pel.TypeError, match="a tuple, not one tensor"):
+        pel.custom_gradient(lambda x: (x, x), lambda inputs, output, seed: seed)(pel.ones(3))
 
 
 def test_autocast_rounds_products_and_keeps_float32_gradients(target):

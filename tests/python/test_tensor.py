@@ -77,6 +77,19 @@ def test_a_tensor_follows_pythons_protocols() -> None:
     assert x != None  # noqa: E711
 
 
+@pytest.mark.parametrize("join", ["concat", "stack"])
+def test_a_sequence_may_make_its_tensors_when_asked(join):
+    rows = np.arange(600, dtype=np.float32).reshape(100, 2, 3)
+    np.testing.assert_array_equal(getattr(pel, join)(pel.asarray(rows)), getattr(np, join)(rows))
+
+
+def test_a_value_that_does_not_convert_is_a_type_error():
+    with pytest.raises(pel.TypeError, match="not taken"):
+        pel.verify(lambda x: x, pel.ones(2), **{"\ud800": 1})
+    with pytest.raises(TypeError), pytest.warns(RuntimeWarning, match="uninitialized"):
+        repr(pel.Verdict.__new__(pel.Verdict))
+
+
 def test_type_facts_agree_with_numpy() -> None:
     for dtype in pel.DType:
         if pel.isdtype(dtype, "real floating"):
