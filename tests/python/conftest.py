@@ -12,6 +12,7 @@ ON_SOFTWARE_VULKAN = re.compile(
     r"|test_random_programs_agree|test_zeros_keep|test_an_index_outside|test_one_set_of_kernels.*gpt2"
     r"|test_families.py::test_products_in_every_layout.*(float16-33|float32-67)|test_scan_sort_and_scatter"
     r"|test_a_large_tensor_is_sampled|test_a_deep_product_is_split|test_a_bad_index_spares|test_a_step_with_a_bad"
+    r"|test_a_random_kernel"
 )
 
 
