@@ -18,6 +18,7 @@
 #include "pellucid/target/tables.h"
 #include "runtime/executables.h"
 #include "runtime/probes.h"
+#include "tile/streaming.h"
 
 namespace pellucid {
 namespace {
@@ -52,8 +53,10 @@ Node cut_at(const Node& tensor, const NodeSet& known, Nodes& operands) {
           operands.push_back(node);
           return param(static_cast<int>(operands.size()) - 1, node.dtype(), node.shape());
         }
-        // A definition can reach past the operands that its kernel reads, through folded views or a precomputed part.
-        if (ops::streamed_kind(node)) return ops::rebuilt_attention(node, {sources.begin() + 1, sources.end()});
+        // A definition can reach past the operands that a streaming kernel reads, through folded views or a
+        // precomputed part. Where the definition itself runs, its own tensors are what the kernels read.
+        if (ops::streamed_kind(node) && !tile::refuse_streaming(tile::attention_shape(node)))
+          return ops::rebuilt_attention(node, {sources.begin() + 1, sources.end()});
         return node.with_sources(std::move(sources));
       },
       [&](const Node& node) { return !is_operand(node) && !node.is(Op::Tuple); });

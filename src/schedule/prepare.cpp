@@ -235,11 +235,7 @@ class Preparer {
 
   Node attention(const Node& call) {
     const int rank = call.rank();
-    const tile::AttentionShape shape{.dtype = call[1].dtype(),
-                                     .queries = call[1].shape()[rank - 2],
-                                     .keys = call[2].shape()[rank - 2],
-                                     .depth = call[1].shape().back(),
-                                     .width = call[3].shape().back()};
+    const tile::AttentionShape shape = tile::attention_shape(call);
     if (const std::optional<Decision> refusal = tile::refuse_streaming(shape)) {
       result_.decisions.push_back(*refusal);
       return call[0];

@@ -108,6 +108,15 @@ Attention analyze(const Node& kernel) {
 
 }  // namespace
 
+AttentionShape attention_shape(const Node& call) {
+  const int rank = call.rank();
+  return {.dtype = call[1].dtype(),
+          .queries = call[1].shape()[rank - 2],
+          .keys = call[2].shape()[rank - 2],
+          .depth = call[1].shape().back(),
+          .width = call[3].shape().back()};
+}
+
 std::optional<Decision> refuse_streaming(const AttentionShape& shape) {
   const auto fits = [](const Node& extent) {
     return extent.is(Op::Const) && extent.number() >= 1 && extent.number() <= kMaxHead;

@@ -16,6 +16,9 @@ struct AttentionShape {
   Node width;  ///< Of a value.
 };
 
+/// That of a Call of attention, or of one of its gradients.
+AttentionShape attention_shape(const ir::Node& call);
+
 /// Why the family cannot take an attention, which then runs as its definition.
 std::optional<Decision> refuse_streaming(const AttentionShape& shape);
 

@@ -83,6 +83,14 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         x2[...] = xp.add(xp.multiply(x2, 0.5), xp.matmul(v1, x1))
         return v0""",
     ),
+    "verify follows the kernels of an attention that does not stream": (
+        "interp:x86-avx512",
+        """# jit dynamic verify
+        d = 16, 9
+        x0 = data(996, "bfloat16", (2, d), "normal")
+        v0 = nn.attention(x0, x0, x0)
+        return v0""",
+    ),
     "a vector reads no index past the last": (
         "interp:x86-avx512",
         """# lazy
