@@ -98,7 +98,7 @@ class Jitted(_core._Function):
             for axis, dim in (axes.items() if isinstance(axes, Mapping) else [(None, axes)])
         ]
         for _, axis, dim in dims:
-            if not isinstance(dim, Dim) or not isinstance(axis, int | None):
+            if not isinstance(dim, Dim) or not isinstance(axis, numbers.Integral | None):
                 given = dim if axis is None else {axis: dim}
                 raise _core.TypeError(f"jit: dynamic takes {{axis: Dim(...)}} or a Dim for an argument, not {given!r}")
         super().__init__(self._name, dims, [position(argument) for argument in static], positions)

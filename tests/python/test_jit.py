@@ -92,6 +92,11 @@ def test_dynamic_takes_only_dims(axes):
         pel.jit(lambda x: x, dynamic={"x": axes})
 
 
+def test_a_dynamic_axis_may_be_a_numpy_integer():
+    double = pel.jit(lambda x: x * 2, dynamic={"x": {np.int64(0): pel.Dim("n", max=4)}})
+    assert double(ramp(3)).tolist() == [0, 2, 4]
+
+
 def test_arguments_and_results_nest() -> None:
     Pair = collections.namedtuple("Pair", "first second")
     f = Counted(lambda tree, *, name: {name: Pair(tree["a"][0] + tree["b"].second, None), "n": [tree["a"][1], "text"]})
