@@ -52,16 +52,15 @@ void bind_errors(nb::module_& core) {
   bind_error<FileError>(core, "FileError", base, PyExc_OSError, "A file is missing, unreadable or malformed.");
   bind_error<DeviceError>(core, "DeviceError", base, PyExc_RuntimeError, "A device or its compiler has failed.");
   bind_error<InternalError>(core, "InternalError", base, PyExc_RuntimeError, "A bug in Pellucid.");
-  const auto translate_cast = [](const std::exception_ptr& thrown, void* type_error) {
+  // What a translator throws goes on to those that were registered before it.
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
       std::rethrow_exception(thrown);
     } catch (const nb::cast_error&) {
-      PyErr_SetString(
-          static_cast<PyObject*>(type_error),
+      throw TypeError(
           "an argument, or what a function that was passed returned, has a type or value that is not taken");
     }
-  };
-  nb::register_exception_translator(translate_cast, nb::getattr(core, "TypeError").ptr());
+  });
 }
 
 void bind_dtypes(nb::module_& core) {

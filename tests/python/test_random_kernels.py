@@ -44,7 +44,7 @@ class Writer:
     def own(self):
         return f"out[k.block(), k.thread(), {self.slot()}]"
 
-    def leaf(self, dtype, depth):
+    def leaf(self, dtype):
         named = [name for name, kind in self.values if kind == dtype]
         if dtype is None or (named and self.random.random() < 0.4):
             return self.random.choice(named)
@@ -63,7 +63,7 @@ class Writer:
 
     def value(self, dtype, depth=3):
         if depth == 0 or self.random.random() < 0.2:
-            return self.leaf(dtype, depth)
+            return self.leaf(dtype)
         a, b = self.value(dtype, depth - 1), self.operand(dtype, depth - 1)
         ways = [
             *[lambda: f"({a} {self.random.choice(['+', '-', '*', '//', '%', '&', '|', '^'])} {b})"] * 5,
