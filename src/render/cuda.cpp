@@ -161,7 +161,11 @@ class CudaPrinter final : public CudaFragmentPrinter {
     if (node.dtype() != DType::Float32) return false;
     const bool rough = std::holds_alternative<Accuracy>(node.argument());
     if (node.is(Op::Cast) && node[0].dtype() == DType::BFloat16) {
-      define(node, fmt::format("__uint_as_float((u32){} << 16)", name(node[0])));
+      // Rounding one value takes a slower unit than rounding a pair, whose upper half is widened already.
+      const auto wide = unrounded_.find(name(node[0]));
+      const std::string bits = wide != unrounded_.end() ? rounded_pair(DType::BFloat16, "0", wide->second)
+                                                        : fmt::format("(u32){} << 16", name(node[0]));
+      define(node, fmt::format("__uint_as_float({})", bits));
     } else if (node.is(Op::Cast) && node[0].dtype() == DType::Float16) {
       instruction(node, "cvt.f32.f16");
     } else if (node.is(Op::Max) || node.is(Op::Min)) {
@@ -178,19 +182,23 @@ class CudaPrinter final : public CudaFragmentPrinter {
     return true;
   }
 
+  std::string rounded_pair(DType dtype, const std::string& low, const std::string& high) {
+    const std::string function = fmt::format("pair_{}", ptx_type(dtype));
+    require(
+        function,
+        fmt::format(
+            R"(__device__ __forceinline__ u32 {}(f32 low, f32 high) {{ u32 r; asm("cvt.rn.{}x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }})",
+            function, ptx_type(dtype)));
+    return fmt::format("{}({}, {})", function, low, high);
+  }
+
   /// The 32 bits that lanes from `first` on make up.
   std::string word(const Node& vector, int first, int count) {
     const DType dtype = vector.dtype();
     const auto lane = [&](int i) { return name(vector[first + i]); };
     if (size_of(dtype) == 4) return reinterpret(lane(0), dtype, DType::UInt32);
     if (is_half(dtype) && unrounded_.contains(lane(0)) && unrounded_.contains(lane(1))) {
-      const std::string function = fmt::format("pair_{}", ptx_type(dtype));
-      require(
-          function,
-          fmt::format(
-              R"(__device__ __forceinline__ u32 {}(f32 low, f32 high) {{ u32 r; asm("cvt.rn.{}x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }})",
-              function, ptx_type(dtype)));
-      return fmt::format("{}({}, {})", function, unrounded_.at(lane(0)), unrounded_.at(lane(1)));
+      return rounded_pair(dtype, unrounded_.at(lane(0)), unrounded_.at(lane(1)));
     }
     Strings parts;
     for (int i = 0; i < count; ++i)

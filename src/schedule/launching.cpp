@@ -17,6 +17,7 @@ Node root_of(const Step& step) {
 
 std::string_view reason_for(Gain gain) {
   if (gain == Gain::Stores) return "the second needs only the elements that the first has just computed";
+  if (gain == Gain::Tally) return "the second sums down the columns of the rows that the first has at hand";
   return gain == Gain::Loads ? "they read the same elements" : "each takes less time than its launch";
 }
 
@@ -41,7 +42,7 @@ Launching::Launching(Step step, std::vector<int> memories) : step_(std::move(ste
 
 bool Launching::writes(int slot) const { return std::ranges::count(step_.written, slot) != 0; }
 
-bool Launching::absorb(const Step& next, const std::vector<int>& memories, Gain least, Merger& merger) {
+bool Launching::absorb(const Step& next, const std::vector<int>& memories, const std::function<bool(Gain)>& wanted, Merger& merger) {
   Nodes slots;
   int count = static_cast<int>(memories_.size());
   for (std::size_t i = 0; i < memories.size(); ++i) {
@@ -51,7 +52,7 @@ bool Launching::absorb(const Step& next, const std::vector<int>& memories, Gain 
   }
   if (std::cmp_greater(count, merger.most_slots())) return false;
   const std::optional<Merged>& merged = merger(step_.kernel, next, slots);
-  if (!merged || merged->gain < least) return false;
+  if (!merged || !wanted(merged->gain)) return false;
 
   step_.kernel = merged->kernel;
   for (int i = 0; i < std::ssize(slots); ++i) {
@@ -116,7 +117,7 @@ void Launching::drop_stores(const Memories& is_dead) {
 void Launching::write_over(const Memories& may_take, const Memories& may_move, NodeMap<Node>& overwrites) {
   for (int input = static_cast<int>(memories_.size()); input-- > 0;) {
     if (memories_[input] < 0 || writes(input) || !may_take(memories_[input])) continue;
-    if (outline_of(step_.kernel).kind > Outline::Kind::Rows) return;
+    if (outline_of(step_.kernel).kind > Outline::Kind::Tallied) return;
     const auto output = std::ranges::find_if(step_.written, [&](int slot) {
       const Node& tensor = step_.tensors[slot];
       return tensor && !is_write(tensor) && !overwrites.contains(tensor) && may_move(memories_[slot]) &&

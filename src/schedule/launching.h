@@ -31,8 +31,9 @@ class Launching {
 
   [[nodiscard]] const std::vector<int>& memories() const { return memories_; }
 
-  /// Takes in a step that could run next, if that gains at least `least`.
-  bool absorb(const Step& next, const std::vector<int>& memories, Gain least, Merger& merger);
+  /// Takes in a step that could run next, if the gain is wanted.
+  bool absorb(const Step& next, const std::vector<int>& memories, const std::function<bool(Gain)>& wanted,
+              Merger& merger);
   /// Leaves out the results that only the steps which it took in have read.
   void drop_stores(const Memories& is_dead);
   /// Writes results over the inputs that it may take, and notes that in `overwrites`.

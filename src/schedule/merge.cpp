@@ -5,9 +5,11 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/fuse.h"
+#include "schedule/tally.h"
 #include "symbolic/coordinates.h"
 #include "tile/chain.h"
 #include "tile/contraction.h"
+#include "tile/rows.h"
 
 namespace pellucid::schedule {
 namespace {
@@ -45,13 +47,6 @@ bool starts_with(const Nodes& whole, const Nodes& part) {
 }
 
 bool agree(const Nodes& a, const Nodes& b) { return starts_with(a, b) || starts_with(b, a); }
-
-/// The stores of both kernels over common ranges.
-struct Aligned {
-  Node first;
-  Node second;
-  Nodes kept;
-};
 
 /// A kernel that lacks the ranges of the columns stores at the first column only.
 std::optional<Aligned> align_rows(Aligned both, const Outline& a, const Outline& b, const Target& target) {
@@ -227,6 +222,8 @@ Outline outline_of(const Node& kernel) {
   if (name == "fused") {
     const bool product = reductions.size() == 1 && tile::find_contraction(reductions[0], outline.kept, kernel[0]);
     outline.kind = product ? Kind::Product : reductions.empty() ? Kind::Map : Kind::Rows;
+  } else if (name == tile::kTallied) {
+    outline.kind = Kind::Tallied;
   } else if (!reductions.empty() && (name == "attention" || name == "chain")) {
     outline.kind = name == "chain" ? Kind::Chain : Kind::Attention;
   }
@@ -238,6 +235,12 @@ std::optional<Merged> merge(const Node& first, const Node& second, const Target&
   const Outline b = outline_of(second);
   if (a.kind == Kind::Fixed || b.kind == Kind::Fixed) return std::nullopt;
   const Aligned both{first[0], second[0]};
+  const auto tallied = [&]() -> std::optional<Merged> {
+    const Node named = statement(Op::Kernel, first.sources(), std::string(tile::kTallied));
+    const std::optional<Merged> joined = join(named, a, align_tallies(both, a, b, target));
+    return joined && joined->gain != Gain::Launch ? std::optional(Merged{joined->kernel, Gain::Tally}) : std::nullopt;
+  };
+  if (a.kind == Kind::Tallied || b.kind == Kind::Tallied) return tallied();
   std::optional<Merged> merged;
   if (a.kind <= Kind::Rows && b.kind <= Kind::Rows) {
     merged = join(first, a, align_rows(both, a, b, target));
@@ -247,7 +250,7 @@ std::optional<Merged> merge(const Node& first, const Node& second, const Target&
     if (merged && a.kind == Kind::Chain && merged->gain != Gain::Loads) merged.reset();
   }
   if (!merged && b.kind == Kind::Map) merged = join(first, a, align_epilogue(both, a, b));
-  return merged;
+  return merged ? merged : tallied();
 }
 
 bool may_share(const Node& kernel, const Node& input, const Node& output) {

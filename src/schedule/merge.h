@@ -9,7 +9,7 @@ namespace pellucid::schedule {
 
 /// What merging needs to know of a kernel.
 struct Outline {
-  enum class Kind : std::uint8_t { Map, Rows, Product, Attention, Chain, Fixed };
+  enum class Kind : std::uint8_t { Map, Rows, Tallied, Product, Attention, Chain, Fixed };
 
   Kind kind = Kind::Fixed;
   ir::Nodes kept;
@@ -19,7 +19,15 @@ struct Outline {
 
 Outline outline_of(const ir::Node& kernel);
 
+/// The stores of two kernels over common ranges.
+struct Aligned {
+  ir::Node first;
+  ir::Node second;
+  ir::Nodes kept;
+};
+
 enum class Gain : std::uint8_t {
+  Tally,   ///< The second sums columns of what the first has at hand. Nothing else can then join them.
   Launch,  ///< The two have nothing in common.
   Loads,   ///< They read the same elements.
   Stores,  ///< The second takes from registers what the first computes.

@@ -13,7 +13,7 @@ namespace {
 using namespace ir;
 
 /// A step that touches no more bytes takes little longer than its launch.
-constexpr std::int64_t kTinyBytes = 256 << 10;
+constexpr std::int64_t kTinyBytes = 512 << 10;
 /// A step that is smaller than the largest by this factor runs as soon as it can, so that it holds no merge up.
 constexpr std::int64_t kSmallShare = 1024;
 /// Among the users of a buffer that has more, such as a learning rate, looking for partners would take quadratic time.
@@ -215,20 +215,22 @@ class Orderer {
     bool tiny = tasks_[number].bytes <= kTinyBytes && target_.max_threads > 1;
     bool guards = tasks_[number].guards;
     commit(number);
-    for (bool grew = true; grew;) {
-      grew = false;
+    const auto grow = [&](bool tallies) {
       for (const int partner : partners(launching, tiny)) {
         if (guards && tasks_[partner].guarded) continue;
         const bool both_tiny = tiny && tasks_[partner].bytes <= kTinyBytes;
-        grew = launching.absorb(given_[partner], tasks_[partner].memories, both_tiny ? Gain::Launch : Gain::Loads,
-                                merger_);
-        if (!grew) continue;
+        const auto wanted = [&](Gain gain) {
+          return tallies ? gain == Gain::Tally : gain >= (both_tiny ? Gain::Launch : Gain::Loads);
+        };
+        if (!launching.absorb(given_[partner], tasks_[partner].memories, wanted, merger_)) continue;
         tiny = both_tiny;
         guards = guards || tasks_[partner].guards;
         commit(partner);
-        break;
+        return true;
       }
-    }
+      return false;
+    };
+    for (bool grew = true; grew;) grew = grow(false) || grow(true);
     const auto is_dead = [&](int at) { return memories_[at].temporary && memories_[at].remaining == 0; };
     launching.drop_stores(is_dead);
     // What fits in the cache gains nothing, and would only make equal kernels differ.
@@ -246,7 +248,7 @@ class Orderer {
   std::vector<Task> tasks_;
   const Target& target_;
   Merger merger_;
-  std::int64_t small_bytes_ = kTinyBytes / 8;
+  std::int64_t small_bytes_ = kTinyBytes / 16;
   int guards_left_ = 0;
   std::vector<Memory> memories_;
   std::vector<History> history_;

@@ -12,6 +12,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
 #include "symbolic/coordinates.h"
+#include "tile/rows_plan.h"
 #include "tile/split.h"
 
 namespace pellucid::schedule {
@@ -21,6 +22,10 @@ using namespace ir;
 
 /// A reduction of fewer elements takes less time than a second launch saves.
 constexpr std::int64_t kLongReduction = 1 << 17;
+
+std::int64_t floor_to_power_of_two(std::int64_t x) {
+  return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(x)));
+}
 
 Node reduce(Op op, const Node& x, const Ints& axes) {
   Nodes shape = x.shape();
@@ -71,7 +76,10 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
     const Node rest = reduce(op, rows, {axes.begin(), axes.end() - 1});
     return target.max_threads == 1 ? rest : split_reduction(rest, target, notes);
   }
-  parts = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(parts)));
+  // With a share for each processor, the kernel that computes the rows can also sum them.
+  const std::int64_t each = floor_to_power_of_two(std::min<std::int64_t>(target.processors, shares(axis)));
+  const tile::TallySize size{.shares = each, .rows = length / each, .width = results, .whole_rows = true};
+  parts = floor_to_power_of_two(side_by_side > 1 && tile::suits_tallies(size, target) ? std::max(parts, each) : parts);
 
   const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
   Nodes shape = x.shape();
@@ -98,8 +106,7 @@ Node split_keys(const Node& call, const Target& target, Prepared& notes) {
   const Node& keys = call[2].shape()[rank - 2];
   const std::int64_t blocks =
       std::max<std::int64_t>(typical(product({call.shape().begin(), call.shape().end() - 1})), 1);
-  const auto parts = static_cast<std::int64_t>(
-      std::bit_floor(static_cast<std::uint64_t>(std::min<std::int64_t>(2 * target.processors / blocks, 16))));
+  const std::int64_t parts = floor_to_power_of_two(std::min<std::int64_t>(2 * target.processors / blocks, 16));
   if (target.max_threads == 1 || !is_constant(call.shape()[rank - 2], 1) || keys.max() <= kManyKeys || parts < 4 ||
       rank + 2 >= kMaxRank)
     return call;

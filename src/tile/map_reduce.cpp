@@ -27,23 +27,71 @@ class Emitter {
     const std::string_view kind = plan_.form == Form::Transposing ? "transpose" : "map";
     Nodes ranges = rows_.batch;
     ranges.insert(ranges.end(), {rows_.row, rows_.column});
-    return builder_.finish(kernel_name(rows_.reductions.empty() ? kind : "reduce", ranges), plan_.threads());
+    const bool reduces = !rows_.reductions.empty() || !rows_.tallies.empty();
+    return builder_.finish(kernel_name(reduces ? "reduce" : kind, ranges), plan_.threads());
   }
 
  private:
   void over_rows(const Node& position) {
     const auto [start, length] = Span(rows_.row[0], plan_.rows, position);
     const bool vectors_cross = plan_.form != Form::AlongColumns;
+    for (const Tally& tally : rows_.tallies) {
+      tallies_.push_back(builder_.registers(tally.value.dtype(), layout_));
+      builder_.fill(tallies_.back(), identity_of(tally.op, tally.value.dtype()));
+    }
     builder_.pieces(start, length, layout_.extent(0), Edge::Gated, vectors_cross && peels(rows_.row),
                     [&](const Node& first, Edge reached) {
                       row_ = {rows_.row, first, reached};
                       results_.clear();
+                      hold_rows();
                       for (int pass = 0; results_.size() < rows_.reductions.size(); ++pass) {
                         reduce(pass, true);
                         reduce(pass, false);
                       }
                       finish_rows();
                     });
+    store_tallies();
+  }
+
+  [[nodiscard]] bool holds_rows() const { return plan_.form == Form::AlongColumns && plan_.stages > 1; }
+
+  /// Rows that take several steps wait in shared memory between their passes, each element for the thread that loaded
+  /// it. A block with tallies has few threads, so it starts all loads of a row before it waits for the first.
+  void hold_rows() {
+    held_.clear();
+    const bool shared = holds_rows();
+    if (!shared && (rows_.tallies.empty() || rows_.reductions.empty())) return;
+    std::vector<std::pair<Node, Node>> tiles;
+    const int width = static_cast<int>(round_up(rows_.column[0].max(), layout_.extent(1)));
+    for (const Node& access : matrix_loads(rows_)) {
+      tiles.emplace_back(access, shared ? builder_.shared(access.dtype(), layout_.extent(0), width,
+                                                          row_major(layout_.extent(0), width))
+                                        : builder_.registers(access.dtype(), layout_));
+    }
+    if (tiles.empty()) return;
+    over_columns([&](const Place& column) {
+      builder_.map(layout_, [&](const Node& r, const Node& c) {
+        Nodes stores;
+        for (const auto& [access, tile] : tiles)
+          stores.push_back(write(tile, r, simplify(column.coordinate + c), at(access, column, r, c)));
+        return statement(Op::Group, stores);
+      });
+    });
+    held_ = std::move(tiles);
+  }
+
+  void store_tallies() {
+    for (std::size_t i = 0; i < tallies_.size(); ++i) {
+      const Tally& tally = rows_.tallies[i];
+      const Node totals = builder_.fold(tallies_[i], tally.op, 0);
+      const Node total = stand_in(0, totals.dtype());
+      over_columns([&](const Place& column) {
+        builder_.map(layout_.reduced(0), [&](const Node& /*row*/, const Node& c) {
+          return place(store(tally.address, total), builder_.places(rows_.batch) + Places{column.moved(c)},
+                       {{total, read(totals, 0, c)}});
+        });
+      });
+    }
   }
 
   /// The last axis runs down a band of rows, so that running blocks share pages of memory along both axes.
@@ -55,9 +103,10 @@ class Emitter {
     return blocks;
   }
 
-  /// A gate that differs within a vector is too slow for any but the last piece.
+  /// A gate that differs within a vector is too slow for any but the last piece. So is any gate in rows that are held,
+  /// where arithmetic takes about as long as memory.
   [[nodiscard]] bool peels(const Node& range) const {
-    return target_.vector_arithmetic || known_divisor(range[0]) % plan_.vector != 0;
+    return target_.vector_arithmetic || holds_rows() || known_divisor(range[0]) % plan_.vector != 0;
   }
 
   void over_columns(const std::function<void(const Place&)>& body) {
@@ -71,6 +120,7 @@ class Emitter {
                         NodeMap<Node> values = {}) const {
     for (const auto& [result, tile] : results_)
       values.emplace(result, read(tile, layout_of(tile).extent(0) == 1 ? index(0) : r, 0));
+    for (const auto& [access, tile] : held_) values.emplace(access, read(tile, r, simplify(column.coordinate + c)));
     return place(expression, builder_.places(rows_.batch) + Places{row_.moved(r), column.moved(c)}, values);
   }
 
@@ -160,7 +210,16 @@ class Emitter {
       builder_.map(layout_, [&](const Node& r, const Node& c) {
         NodeMap<Node> loaded;
         for (const auto& [access, tile] : tiles) loaded.emplace(access, read(tile, r, c));
-        return at(rows_.group, column, r, c, loaded);
+        Nodes parts{rows_.group};
+        for (const Tally& tally : rows_.tallies) parts.push_back(tally.value);
+        const Node placed = at(tuple(parts), column, r, c, loaded);
+        Nodes stores = placed[0].sources();
+        for (std::size_t i = 0; i < tallies_.size(); ++i) {
+          const Node sum = read(tallies_[i], r, c);
+          const Node next = accumulate(rows_.tallies[i].op, sum, placed[i + 1]);
+          stores.push_back(write(tallies_[i], r, c, where(row_.moved(r).valid(), next, sum)));
+        }
+        return statement(Op::Group, stores);
       });
     });
   }
@@ -173,6 +232,8 @@ class Emitter {
   Place row_;
   Node staged_;                                 ///< A block takes one step, so the code for the edges shares it.
   std::vector<std::pair<Node, Node>> results_;  ///< Stand-ins, and the tiles that hold their values for these rows.
+  std::vector<std::pair<Node, Node>> held_;     ///< The same for loads.
+  Nodes tallies_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ bool is_turned(const Node& access, const Node& row, const Node& column) {
          !is_contiguous(access, column);
 }
 
-/// Replaces each reduction by a stand-in, and returns the ranges that they run over.
+/// Replaces each reduction that is no tally by a stand-in, and returns the ranges that they run over.
 Nodes detach_reductions(const Node& kernel, Rows& rows) {
   Nodes columns;
   NodeMap<int> passes;
@@ -25,7 +25,7 @@ Nodes detach_reductions(const Node& kernel, Rows& rows) {
     int pass = 0;
     for (const Node& source : node.sources()) pass = std::max(pass, passes.at(source));
     passes.emplace(node, node.is(Op::Reduce) ? pass + 1 : pass);
-    if (!node.is(Op::Reduce)) return node.with_sources(std::move(sources));
+    if (!node.is(Op::Reduce) || node[1] == rows.row) return node.with_sources(std::move(sources));
     columns.assign(sources.begin() + 1, sources.end());
     rows.reductions.push_back(
         {node.as<ReduceInfo>().op, pass, sources[0], stand_in(static_cast<int>(rows.reductions.size()), node.dtype())});
@@ -81,9 +81,29 @@ void find_shared_reductions(Rows& rows) {
   }
 }
 
+Rows tallied_rows(const Node& kernel, const Target& target) {
+  Rows rows{.batch = {kernel[1]}, .row = kernel[2], .column = kernel[3]};
+  detach_reductions(kernel, rows);
+  Nodes others;
+  for (const Node& store : rows.group.sources()) {
+    if (store[1].is(Op::Reduce)) {
+      rows.tallies.push_back({store[1].as<ReduceInfo>().op, store[1][0], store[0]});
+    } else {
+      others.push_back(store);
+    }
+  }
+  rows.group = statement(Op::Group, others);
+  detach_row_stores(rows, {rows.column}, true);
+  rows.stores_columns = true;
+  rows.vector = vector_width(rows.body(), rows.column, target);
+  find_shared_reductions(rows);
+  return rows;
+}
+
 }  // namespace
 
 Rows rows_of(const Node& kernel, const Target& target) {
+  if (kernel.as<std::string>() == kTallied) return tallied_rows(kernel, target);
   Rows rows;
   Nodes columns = detach_reductions(kernel, rows);
   Nodes outer(kernel.sources().begin() + 1, kernel.sources().end());
@@ -135,6 +155,15 @@ Rows rows_of(const Node& kernel, const Target& target) {
 bool reads_stores(const Rows& rows, const Reduction& reduction) {
   const NodeSet stored = buffers_stored_by(tuple({rows.group, rows.row_group}));
   return std::ranges::any_of(find_all(reduction.value, Op::Param), [&](const Node& x) { return stored.contains(x); });
+}
+
+Nodes matrix_loads(const Rows& rows) {
+  Nodes loads = find_all(rows.body(), Op::Load);
+  std::erase_if(loads, [&](const Node& access) {
+    return !depends_on(access[0], rows.row) || !is_contiguous(access, rows.column) || reads_memory(access[0]) ||
+           access.size() > 1 || std::ranges::any_of(find_all(access, Op::Symbol), is_stand_in);
+  });
+  return loads;
 }
 
 Nodes turned_loads(const Rows& rows) {

@@ -11,6 +11,13 @@ namespace {
 
 using namespace ir;
 
+/// A thread of a block with tallies keeps each of them for all its elements of a step, which are at most these.
+constexpr int kTallyThreads = 256;
+constexpr int kTallyElements = 24;
+constexpr int kMostTallies = 3;
+/// What the folds of a row's reductions may take of shared memory.
+constexpr int kFoldBytes = 4096;
+
 /// The loads of the matrices that are multiplied by a vector, if the kernel is such a product.
 Nodes matrices_of(const Rows& rows) {
   Nodes matrices;
@@ -30,6 +37,17 @@ bool can_stage(const Plan& plan, const Rows& rows, const Target& target) {
   return loads.size() == 1 && plan.vector * size_of(loads[0].dtype()) * kChunks == kBankBytes &&
          std::min(plan.row_threads, plan.column_threads) >= kChunks &&
          plan.rows * plan.columns * size_of(loads[0].dtype()) <= target.local_bytes;
+}
+
+/// Whether the rows of a step can wait in shared memory between their passes, with room left for a second block.
+bool can_hold(const Plan& plan, const Rows& rows, const Target& target) {
+  if (plan.form != Form::AlongColumns || rows.reductions.empty() || !rows.stores_columns) return false;
+  if (rows.column[0].max() > target.local_bytes || std::ranges::any_of(rows.reductions, &Reduction::shared)) return false;
+  const Layout step = step_layout(plan);
+  std::int64_t bytes = 0;
+  for (const Node& access : matrix_loads(rows))
+    bytes += step.extent(0) * round_up(rows.column[0].max(), step.extent(1)) * size_of(access.dtype());
+  return bytes > 0 && 2 * (bytes + kFoldBytes) <= target.local_bytes;
 }
 
 /// One thread a block: a few independent vectors a step, and blocks long enough to outweigh handing them out.
@@ -110,17 +128,53 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.column_threads =
         power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
-    // A row too long for registers is read again from the cache. Two blocks on a processor fill each other's pauses.
-    if (rows.stores_columns && vectors > 4 * target.max_threads && height >= 2 * target.processors) {
-      plan.column_threads = std::min(target.max_threads, 512);
-      plan.column_slots = 2;
-    }
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
+    // A row too long for registers waits in shared memory, or else is read again from the cache. Two blocks on a
+    // processor fill each other's pauses.
+    if (rows.stores_columns && vectors > 4 * target.max_threads && height >= 2 * target.processors) {
+      plan.column_threads = threads;
+      plan.column_slots = 2;
+      plan.stages = can_hold(plan, rows, target) ? 2 : 1;
+      if (plan.stages == 1) plan.column_threads = std::min(target.max_threads, 512);
+    }
   }
   const Layout step = step_layout(plan);
   plan.rows = step.extent(0);
   plan.columns = step.extent(1);
   return plan;
+}
+
+/// A block takes all rows of a share, and its columns in one step.
+bool settle_tallies(Plan& plan, const Rows& rows, const Target& target) {
+  const std::int64_t vectors = divide_up(rows.column[0].number(), plan.vector);
+  plan.column_slots = rows.reductions.empty() ? 1 : static_cast<int>(divide_up(vectors, plan.column_threads));
+  plan.rows = static_cast<int>(rows.row[0].number());
+  plan.columns = step_layout(plan).extent(1);
+  const std::int64_t folded = std::ssize(rows.tallies) * plan.row_threads * plan.columns * 4;
+  return step_layout(plan).slot_count() <= 2 * kTallyElements && plan.threads() >= target.subgroup &&
+         plan.threads() <= target.max_threads && folded + kFoldBytes <= target.local_bytes;
+}
+
+Plan plan_for_tallies(const Rows& rows, const Target& target, const Planner& planner) {
+  Plan usual{.vector = rows.vector};
+  const std::int64_t vectors = divide_up(rows.column[0].number(), usual.vector);
+  if (rows.reductions.empty()) {
+    usual.column_threads = power_of_two(vectors, 1, target.subgroup);
+    usual.row_slots = power_of_two(rows.row[0].number() * usual.column_threads / kTallyThreads, 1, 4);
+  } else {
+    usual.column_threads = power_of_two(divide_up(vectors, kTallyElements / usual.vector), 1, kTallyThreads);
+  }
+  usual.row_threads = kTallyThreads / usual.column_threads;
+  const auto settle = [&](Plan& plan) { return settle_tallies(plan, rows, target); };
+  settle(usual);
+  return planner.choose(usual, [&] {
+    return vary(usual,
+                {{&Plan::vector, {std::max(usual.vector / 2, 1)}},
+                 {&Plan::column_threads, {2 * usual.column_threads, 4 * usual.column_threads}},
+                 {&Plan::row_threads, {std::max(usual.row_threads / 2, 1), 2 * usual.row_threads}},
+                 {&Plan::row_slots, {1, 2}}},
+                settle);
+  });
 }
 
 Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
@@ -132,6 +186,8 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
   if (!threaded && rows.reductions.empty()) choices.push_back({&Plan::columns, around(usual.columns)});
   if (threaded && usual.form == Form::Transposing)
     choices.insert(choices.end(), {{&Plan::stages, {1, 2}}, {&Plan::band, {std::max(usual.band / 4, 1)}}});
+  if (threaded && usual.form == Form::AlongColumns && usual.columns < rows.column[0].max())
+    choices.push_back({&Plan::stages, {1, 2}});
   if (usual.form != Form::Transposing)
     choices.insert(choices.end(), {{&Plan::row_slots, {1, 2, 4}}, {&Plan::column_slots, {1, 2, 4, 8}}});
   return vary(usual, choices, [&](Plan& plan) {
@@ -140,7 +196,8 @@ Plans alternatives(const Plan& usual, const Rows& rows, const Target& target) {
     plan.columns = threaded ? step.extent(1) : std::max(plan.columns, step.extent(1));
     const bool idles = (plan.rows > usual.rows && plan.rows / 2 >= rows.row[0].max()) ||
                        (plan.columns > usual.columns && plan.columns / 2 >= rows.column[0].max());
-    return !idles && (plan.stages == 1 || can_stage(plan, rows, target)) && plan.row_slots * plan.column_slots <= 8 &&
+    const bool stages = plan.form == Form::Transposing ? can_stage(plan, rows, target) : can_hold(plan, rows, target);
+    return !idles && (plan.stages == 1 || stages) && plan.row_slots * plan.column_slots <= 8 &&
            plan.threads() >= target.subgroup && plan.threads() <= target.max_threads;
   });
 }
@@ -163,7 +220,17 @@ Layout step_layout(const Plan& plan) {
           .threads = {{1, ct, v}, {0, rt, plan.neighbours != 0 ? plan.row_slots : 1}}};
 }
 
+bool suits_tallies(const TallySize& size, const Target& target) {
+  // In a smaller share, folding and storing the tallies would take longer than reading the rows again.
+  if (size.rows < 32 || size.rows * size.width < 4096) return false;
+  const std::int64_t blocks = size.shares * (size.whole_rows ? 1 : divide_up(size.width, 8 * target.subgroup));
+  return target.max_threads >= kTallyThreads && size.tallies <= kMostTallies &&
+         target.local_bytes >= kMostTallies * kTallyThreads * kTallyElements * 4 + kFoldBytes &&
+         (!size.whole_rows || size.width <= kTallyThreads * kTallyElements) && 4 * blocks >= 3 * target.processors;
+}
+
 Plan plan_rows(const Rows& rows, const Target& target, const Planner& planner) {
+  if (!rows.tallies.empty()) return plan_for_tallies(rows, target, planner);
   const Plan usual = target.max_threads == 1 ? plan_for_cores(rows) : plan_for_threads(rows, target);
   return planner.choose(usual, [&] { return alternatives(usual, rows, target); });
 }

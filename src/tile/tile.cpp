@@ -6,6 +6,7 @@
 #include "tile/convolution.h"
 #include "tile/map_reduce.h"
 #include "tile/ordered.h"
+#include "tile/rows.h"
 #include "tile/streaming.h"
 
 namespace pellucid::tile {
@@ -15,6 +16,7 @@ using namespace ir;
 
 Tiled build(const Node& kernel, int slots, const Target& target, const Planner& planner) {
   if (kernel.as<std::string>() == "scatter") return scatter(kernel, target);
+  if (kernel.as<std::string>() == kTallied) return map_and_reduce(kernel, target, planner);
   Nodes reductions;
   for (const Node& node : toposort(kernel)) {
     if (node.is(Op::Scan)) return scan(kernel, node, target);

@@ -134,12 +134,16 @@ std::vector<Case> map_and_reduce_cases() {
   const Node table = input(0, {4, 24});
   const Node ids = expand(input(1, {kRows, 1}, DType::Int32), shape({kRows, 24}));
   const Node cache = input(0, {3, 400, 8});
+  const Node stack = input(0, {2, 35, 120});
+  const Node weights = softmax(stack);
   return {
       {"elementwise", {ir::apply(Op::Tanh, {x * 0.3}) + expand(input(1, {1, 77}), x.shape())}},
       {"bytes", {maximum(input(0, {1003}, DType::Int8), input(1, {1003}, DType::Int8)) * 50}},
       {"transpose", {transposed(input(0, {70, 45}))}},
       {"softmax", {softmax(x)}},
       {"long_softmax", {softmax(input(0, {2, 4100}))}},
+      {"held_softmax", {softmax(input(0, {2, 16500}))}, {"sm_90a"}, {}, 1, "stages=2"},
+      {"tallies", {weights, reduce(Op::Add, weights, 1), reduce(Op::Max, stack, 1)}, {"sm_90a"}, {}, 1, "tile=35x"},
       {"rms_norm", {narrow(half / expand(ir::apply(Op::Sqrt, {squares + 1e-5}), half.shape()), kBf16)}},
       {"column_sums", {reduce(Op::Add, x, 0)}},
       {"split_sum", {reduce(Op::Add, input(0, {140001}), 0)}, {"x86-avx2", "sm_90a"}},

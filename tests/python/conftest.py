@@ -43,3 +43,9 @@ def target(request):
     """A device for each target. A GPU's programs also run in the interpreter, which finds races and stray accesses."""
     opened(request)
     return request.param
+
+
+@pytest.fixture(params=["interp:sm_90a", "cuda"])
+def gpu(request):
+    """The name of a GPU, and of the interpreter that runs Hopper's programs."""
+    return opened(request).name

@@ -7,14 +7,6 @@ import torch
 import torch.nn.functional as F
 
 
-@pytest.fixture(params=["interp:sm_90a", "cuda"])
-def gpu(request):
-    try:
-        return pel.device(request.param).name
-    except pel.Error as error:
-        pytest.skip(str(error))
-
-
 def drawn(*shapes, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
