@@ -162,7 +162,8 @@ Plan plan_for_tallies(const Rows& rows, const Target& target, const Planner& pla
     usual.column_threads = power_of_two(vectors, 1, target.subgroup);
     usual.row_slots = power_of_two(rows.row[0].number() * usual.column_threads / kTallyThreads, 1, 4);
   } else {
-    usual.column_threads = power_of_two(divide_up(vectors, kTallyElements / usual.vector), 1, kTallyThreads);
+    const int fewest = power_of_two(vectors / 2, 1, target.subgroup);
+    usual.column_threads = power_of_two(divide_up(vectors, kTallyElements / usual.vector), fewest, kTallyThreads);
   }
   usual.row_threads = kTallyThreads / usual.column_threads;
   const auto settle = [&](Plan& plan) { return settle_tallies(plan, rows, target); };
