@@ -3,7 +3,7 @@
 #include "base/fail.h"
 #include "ir/windows.h"
 #include "pellucid/ir/build.h"
-#include "render/cuda_fragments.h"
+#include "render/cuda_groups.h"
 #include "render/render.h"
 #include "target/overlap.h"
 
@@ -43,9 +43,9 @@ std::size_t first_access(const Nodes& instructions) {
 }
 
 /// CUDA C with inline PTX. Arithmetic is scalar, and a vector is the raw words that one load or store moves.
-class CudaPrinter final : public CudaFragmentPrinter {
+class CudaPrinter final : public CudaGroupPrinter {
  public:
-  CudaPrinter(const Program& program, bool overlaps) : CudaFragmentPrinter(program), overlaps_(overlaps) {}
+  CudaPrinter(const Program& program, bool overlaps) : CudaGroupPrinter(program), overlaps_(overlaps) {}
 
   std::string source() {
     require("basics", std::string(kBasics));
@@ -61,6 +61,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
     for (std::size_t i = 0; i < program().views.size(); ++i)
       parameters.push_back(fmt::format("const __grid_constant__ TensorMap view{}", i));
     if (overlaps_) effect("griddepcontrol.launch_dependents;");
+    declare_sums();
     std::string instructions = body();
     if (overlaps_ && waits_at_ == position_)
       instructions += fmt::format("  asm volatile(\"{}\");\n", kWaitForEarlierLaunches);
@@ -95,9 +96,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
 
   bool print_special(const Node& node) override {
     if (position_++ == waits_at_ && overlaps_) effect(std::string(kWaitForEarlierLaunches));
-    const bool continues = node.is(Op::MmaIssue) && !issues_.empty() && node[0] == issues_[0][0] &&
-                           node.as<MmaInfo>().n == issues_[0].as<MmaInfo>().n;
-    if ((node.dtype() == DType::Void || node.is(Op::Range)) && !continues) print_issues();
+    if (print_groups(node)) return true;
     switch (node.op()) {
       case Op::Launch:
         define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
@@ -121,7 +120,7 @@ class CudaPrinter final : public CudaFragmentPrinter {
         return true;
       default:
         return is_arithmetic(node.op()) ? print_native(node)
-                                        : print_synchronization(node) || print_copy(node) || print_matrix(node);
+                                        : print_synchronization(node) || print_copy(node) || print_fragments(node);
     }
   }
 
@@ -231,12 +230,6 @@ class CudaPrinter final : public CudaFragmentPrinter {
     if (size == 4) return reinterpret(word_at(byte), DType::UInt32, node.dtype());
     return fmt::format("(u{})({} >> {})", 8 * size, word_at(byte), 8 * (byte % 4));
   }
-
-  void effect(const std::string& text, const Strings& inputs = {}) {
-    line(R"(asm volatile("{}" :: {} : "memory");)", text, joined(inputs));
-  }
-
-  static std::string input(const std::string& value) { return fmt::format(R"("r"((u32)({})))", value); }
 
   /// Where an element of a Local lies in the shared window.
   std::string shared(const Node& address) {
@@ -351,85 +344,9 @@ class CudaPrinter final : public CudaFragmentPrinter {
     return true;
   }
 
-  /// Keeps the compiler from moving uses of these registers across the instruction beside it.
-  void pin(const Nodes& buffers) {
-    for (const Node& buffer : buffers) {
-      line(R"(_Pragma("unroll") for (int i = 0; i < {}; i++) asm volatile("" : "+{}"({}[i]) :: "memory");)",
-           buffer.as<StorageInfo>().size, buffer.type() == Type(DType::Float32) ? 'f' : 'r', name(buffer));
-    }
-  }
-
-  /// A matrix descriptor: the address and the step between panels in units of 16 bytes, 1024 bytes between groups of
-  /// eight rows, and the 128-byte swizzle. The offset's constant is added last, so that a step's operands share the
-  /// rest.
-  std::string descriptor(const Node& address, bool transposed, int panel) {
-    const Node& offset = address[1];
-    const bool split = offset.is(Op::Add) && offset[1].is(Op::Const);
-    const std::int64_t constant_bytes = address[0].as<StorageInfo>().offset + 2 * (split ? offset[1].number() : 0);
-    const std::int64_t low = constant_bytes / 16 + (std::int64_t{transposed ? panel / 8 : 1} << 16);
-    return fmt::format(R"("l"(0x4000004000000000ull | (u32)(((local_start & 0x3ffff) >> 4) + ((u32){} >> 3) + {})))",
-                       name(split ? offset[0] : offset), low);
-  }
-
-  /// The instructions on one accumulator are one statement, since NVRTC's time grows with the square of their number.
-  void print_issues() {
-    if (issues_.empty()) return;
-    Strings outputs;
-    Strings inputs;
-    const auto next = [&] { return fmt::format("%{}", outputs.size() + inputs.size()); };
-    const auto registers = [&](const Node& address, int count, Strings& list, std::string_view constraint) {
-      Strings slots;
-      for (int i = 0; i < count; ++i) {
-        slots.push_back(next());
-        list.push_back(fmt::format(R"("{}"({}[{}]))", constraint, name(address[0]), address[1].number() + i));
-      }
-      return "{" + joined(slots, ",") + "}";
-    };
-    const auto operand = [&](std::string constraint) {
-      std::string slot = next();
-      inputs.push_back(std::move(constraint));
-      return slot;
-    };
-    const std::string sums = registers(issues_[0][0], issues_[0].as<MmaInfo>().n / 2, outputs, "+f");
-    std::string instructions;
-    for (const Node& node : std::exchange(issues_, {})) {
-      const auto& info = node.as<MmaInfo>();
-      const bool a_in_registers = node[1][0].is(Op::Register);
-      const std::string a = a_in_registers ? registers(node[1], 4, inputs, "r")
-                                           : operand(descriptor(node[1], info.a_transposed, info.a_panel));
-      const std::string b = operand(descriptor(node[2], info.b_transposed, info.b_panel));
-      const std::string accumulate = operand(input(name(node[3])));
-      const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
-                                                    : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
-      instructions += fmt::format(
-          " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, "
-          "{8};",
-          accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes);
-    }
-    line(R"(asm volatile("{{ .reg .pred add;{} }}" : {} : {});)", instructions, joined(outputs), joined(inputs));
-  }
-
-  bool print_matrix(const Node& node) {
-    switch (node.op()) {
-      case Op::MmaIssue: issues_.push_back(node); break;
-      case Op::MmaCommit: effect("wgmma.commit_group.sync.aligned;"); break;
-      case Op::MmaFence:
-        pin(node.sources());
-        effect("wgmma.fence.sync.aligned;");
-        break;
-      case Op::MmaWait:
-        effect(fmt::format("wgmma.wait_group.sync.aligned {};", node.number()));
-        pin(node.sources());
-        break;
-      default: return print_fragments(node);
-    }
-    return true;
-  }
-
   bool overlaps_;
   std::size_t waits_at_ = first_access(program().instructions);
   std::size_t position_ = 0;
-  Nodes issues_;  ///< Matrix instructions that are not yet printed.
   bool has_roles_ = std::ranges::any_of(program().instructions, [](const Node& node) { return node.is(Op::BulkLoad); });
   /// For a variable that holds a rounded 16-bit float, the float32 before rounding: one instruction rounds a pair.
   std::unordered_map<std::string, std::string> unrounded_;
