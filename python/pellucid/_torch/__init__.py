@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._functorch.aot_autograd import make_boxed_func
 
 from pellucid import _core
@@ -32,4 +33,7 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) ->
     trace = aot_autograd(
         fw_compiler=_compile, decompositions=dict(decompositions()), partition_fn=split_forward_from_backward
     )
-    return trace(module, examples)
+    # The kernels of the backward graph are then compiled beside those of the forward one.
+    at_once = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)}
+    with config.patch(at_once):
+        return trace(module, examples)

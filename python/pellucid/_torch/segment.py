@@ -10,6 +10,7 @@ from torch import fx
 import pellucid as pel
 from pellucid import _core
 from pellucid._core import Dim, DType, Tensor
+from pellucid._torch.ahead import CompiledAhead
 from pellucid._torch.lowering import DTYPES, Scope, lower, stride_order
 from pellucid._torch.sizes import Source, dim_like, formula, symbol_of, symbols_in
 
@@ -87,17 +88,17 @@ class Segment:
         def torch_graph(*arguments: Any) -> list[Tensor]:
             with pel.numerics(tf32=self._tf32):
                 results = self._trace(arguments)
-            if self._torch_device.type in _QUEUEING and _core._indices_fit(results) is not None:
-                self._check = pel.jit(torch_indices, dynamic=dynamic)
+            self._has_indices = _core._indices_fit(results) is not None
             return results
 
         def torch_indices(*arguments: Any) -> Tensor:
             return _core._indices_fit(self._trace(arguments))
 
+        self._has_indices = False
+        self._function = CompiledAhead(torch_graph, dynamic, examples)
         # A bad index must raise in its own call. If this finds none ahead, the host need not wait for the rest.
-        self._check: pel.Jitted | None = None
-        self._function = pel.jit(torch_graph, dynamic=dynamic)
-        self._function.compile(*examples)
+        checks = self._has_indices and self._torch_device.type in _QUEUEING
+        self._check = CompiledAhead(torch_indices, dynamic, examples) if checks else None
 
     def _trace(self, arguments: Sequence[Any]) -> list[Tensor]:
         symbols = dict(zip(self.symbols, arguments[len(self._inputs) :], strict=False))
