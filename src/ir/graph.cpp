@@ -18,7 +18,8 @@ class Walk {
     stack.reserve(kFirstSlots / 2);
     order_.reserve(kFirstSlots / 2);
     const auto open = [&](const Node& node) {
-      if (add(node)) stack.push_back({&node, !enter || enter(node) ? 0 : node.size()});
+      if (!add(node)) return;
+      stack.push_back({&node, !enter || enter(node) ? 0 : node.size()});
     };
     for (open(root_); !stack.empty();) {
       Frame& top = stack.back();
@@ -26,7 +27,7 @@ class Walk {
         open(top.node->sources()[top.next++]);
         continue;
       }
-      slots_[slot_of(*top.node)].position = order_.size();
+      slots_[slot_of(identity_of(*top.node))].position = order_.size();
       order_.push_back(top.node);
       stack.pop_back();
     }
@@ -36,36 +37,34 @@ class Walk {
 
   [[nodiscard]] const std::vector<const Node*>& order() const { return order_; }
   /// In the order. Past its end for a node that the walk did not reach.
-  [[nodiscard]] std::size_t position_of(const Node& node) const { return slots_[slot_of(node)].position; }
+  [[nodiscard]] std::size_t position_of(const Node& node) const { return slots_[slot_of(identity_of(node))].position; }
 
  private:
   static constexpr std::size_t kFirstSlots = 32;
 
   struct Slot {
-    const Node* node = nullptr;
-    std::uint64_t hash = 0;
+    std::uintptr_t identity = 0;
     std::size_t position = SIZE_MAX;
   };
 
-  /// The node's own, or the free one where it belongs.
-  [[nodiscard]] std::size_t slot_of(const Node& node) const {
-    const std::uint64_t hash = node.hash();
-    for (std::size_t at = hash;; ++at) {
+  /// An address within the node, which takes no load from it. It decides where a slot lies, and never an order.
+  static std::uintptr_t identity_of(const Node& node) { return reinterpret_cast<std::uintptr_t>(&node.sources()); }
+
+  /// The node's own, or the free one where it belongs. Nodes of one page get slots near each other.
+  [[nodiscard]] std::size_t slot_of(std::uintptr_t identity) const {
+    for (std::size_t at = (identity >> 6) + ((identity >> 12) * 0x9e3779b97f4a7c15 >> 32);; ++at) {
       const Slot& slot = slots_[at &= slots_.size() - 1];
-      if (slot.node == nullptr || (slot.hash == hash && *slot.node == node)) return at;
+      if (slot.identity == 0 || slot.identity == identity) return at;
     }
   }
 
   bool add(const Node& node) {
-    Slot& slot = slots_[slot_of(node)];
-    if (slot.node != nullptr) return false;
-    slot = {&node, node.hash()};
+    Slot& slot = slots_[slot_of(identity_of(node))];
+    if (slot.identity != 0) return false;
+    slot.identity = identity_of(node);
     if (2 * ++count_ <= slots_.size()) return true;
     for (const Slot& old : std::exchange(slots_, std::vector<Slot>(4 * slots_.size()))) {
-      if (old.node == nullptr) continue;
-      std::size_t at = old.hash;
-      while (slots_[at &= slots_.size() - 1].node != nullptr) ++at;
-      slots_[at] = old;
+      if (old.identity != 0) slots_[slot_of(old.identity)] = old;
     }
     return true;
   }

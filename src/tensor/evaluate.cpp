@@ -171,13 +171,17 @@ ir::NodeMap<Node> compute(const Group& group, Claim& claim) {
     claim.replace(i, needs_own ? contents_of(copy_of(*buffer_of(buffer), *group.device), node.shape())
                                : Contents{.node = buffer, .device = group.device});
   }
-  std::erase_if(stored, [&](const auto& entry) { return is_fill(entry.first); });
+  for (const auto& [node, buffer] : stored) {
+    if (is_fill(node)) stored.erase(node);
+  }
   return stored;
 }
 
 /// Makes the lazy tensors that contain a stored value refer to its buffer.
 void redirect_pending(const Group& group, ir::NodeMap<Node> stored) {
-  std::erase_if(stored, [](const auto& entry) { return entry.first.use_count() == 1; });
+  for (const auto& [node, buffer] : stored) {
+    if (node.use_count() == 1) stored.erase(node);
+  }
   if (stored.empty()) return;
   std::vector<CellPtr> all;
   std::vector<Cell*> cells;

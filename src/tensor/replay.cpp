@@ -165,26 +165,29 @@ void Replay::build_graph(const std::vector<const Contents*>& values) {
   for (int i = 0; i < std::ssize(trace_.variables); ++i) {
     if (const Node& stand_in = trace_.variables[i].stand_in.node) variables.emplace(stand_in, i);
   }
+  Nodes written(trace_.variables.size());
+  for (const Trace::Write& write : trace_.writes) written[write.variable] = write.value.node;
   for (const Node& node : canonical.inputs) {
     if (node.is(Op::Buffer)) {
       inputs_.push_back({.constant = buffer_of(node)});
       continue;
     }
     const int variable = variables.at(node);
-    const auto write = std::ranges::find(trace_.writes, variable, &Trace::Write::variable);
-    const bool donated = write != trace_.writes.end() && write->value.node.dtype() == node.dtype() &&
-                         write->value.node.shape() == node.shape();
+    const Node& value = written[variable];
+    const bool donated = value && value.dtype() == node.dtype() && value.shape() == node.shape();
     if (donated) options_.donated.push_back(static_cast<int>(inputs_.size()));
     inputs_.push_back({.variable = variable, .donated = donated});
   }
 }
 
 void Replay::find_constants() {
+  std::vector<bool> written(trace_.variables.size());
+  for (const int variable : written_) written[variable] = true;
   std::vector<int> slots;
   for (int slot = 0; slot < std::ssize(inputs_); ++slot) {
     const Input& input = inputs_[slot];
     const CellPtr& cell = input.constant ? nullptr : trace_.variables[input.variable].cell;
-    if (input.constant || (cell && std::ranges::count(written_, input.variable) == 0 && !is_exposed(cell->load())))
+    if (input.constant || (cell && !written[input.variable] && !is_exposed(cell->load())))
       slots.push_back(slot);
   }
   if (slots.empty() || device_->backend().traits().evaluates_graphs || is_group(*device_)) return;

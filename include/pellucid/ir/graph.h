@@ -4,14 +4,11 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "pellucid/ir/node.h"
+#include "pellucid/ir/node_map.h"
 
 /// Walks over graphs. None of them recurses, so a graph may be of any depth.
 namespace pellucid::ir {
 
-template <class T>
-using NodeMap = std::unordered_map<Node, T>;
-using NodeSet = std::unordered_set<Node>;
 using NodePredicate = std::function<bool(const Node&)>;
 
 /// Each node that `root` reaches, once, after its sources. Nodes that `enter` refuses are listed without their sources.
