@@ -7,6 +7,7 @@
 #include "schedule/fuse.h"
 #include "schedule/tally.h"
 #include "symbolic/coordinates.h"
+#include "tile/axes.h"
 #include "tile/chain.h"
 #include "tile/contraction.h"
 #include "tile/rows.h"
@@ -222,6 +223,9 @@ Outline outline_of(const Node& kernel) {
   if (name == "fused") {
     const bool product = reductions.size() == 1 && tile::find_contraction(reductions[0], outline.kept, kernel[0]);
     outline.kind = product ? Kind::Product : reductions.empty() ? Kind::Map : Kind::Rows;
+    outline.sums_columns =
+        outline.kind == Kind::Rows && outline.kept.size() == 2 && (outline.reduced & bits_of(outline.kept)) == 0 &&
+        tile::contiguous_bytes(kernel, outline.kept[1]) > tile::contiguous_bytes(kernel, outline.ranges.back());
   } else if (name == tile::kTallied) {
     outline.kind = Kind::Tallied;
   } else if (!reductions.empty() && (name == "attention" || name == "chain")) {

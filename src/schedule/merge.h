@@ -15,6 +15,7 @@ struct Outline {
   ir::Nodes kept;
   ir::Nodes ranges;  ///< Those that it keeps, then those that it only reduces.
   ir::RangeSet reduced = 0;
+  bool sums_columns = false;  ///< It keeps shares and columns, and reduces the rows of each share.
 };
 
 Outline outline_of(const ir::Node& kernel);

@@ -5,6 +5,7 @@
 
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/launching.h"
+#include "schedule/tally.h"
 #include "symbolic/coordinates.h"
 
 namespace pellucid::schedule {
@@ -61,7 +62,7 @@ class Orderer {
 
   Schedule run() {
     for (int task = 0; task < std::ssize(tasks_); ++task) rate(task);
-    while (!ready_.empty()) launch(next());
+    while (!ready_.empty()) launch(with_tallies_last(next()));
     return std::move(result_);
   }
 
@@ -169,6 +170,23 @@ class Orderer {
     return std::ranges::any_of(tasks_[first].memories, is_shared) ? in_turn->second : first;
   }
 
+  const Outline& outline(int number) {
+    const auto [known, fresh] = outlines_.try_emplace(given_[number].kernel);
+    if (fresh) known->second = outline_of(given_[number].kernel);
+    return known->second;
+  }
+
+  /// A step that may take this one in as its tallies, or else this one.
+  int with_tallies_last(int number) {
+    for (const int at : tasks_[number].memories) {
+      if (at < 0 || memories_[at].users.size() > kMostUsers) continue;
+      for (const int user : memories_[at].users) {
+        if (is_ready(user) && may_tally(outline(user), outline(number), target_)) return user;
+      }
+    }
+    return number;
+  }
+
   void commit(int number) {
     Task& task = tasks_[number];
     ready_.erase({task.urgency, number});
@@ -253,6 +271,7 @@ class Orderer {
   std::vector<Memory> memories_;
   std::vector<History> history_;
   NodeMap<int> numbers_;
+  NodeMap<Outline> outlines_;
   std::set<std::pair<Urgency, int>> ready_;
   Schedule result_;
 };

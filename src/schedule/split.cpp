@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "ops/attention.h"
 #include "ops/movement.h"
@@ -42,6 +43,18 @@ Nodes spliced(Nodes shape, std::int64_t first, std::int64_t last, const Nodes& m
   return shape;
 }
 
+/// The fewest shares of a sum down columns that the kernel of its rows could take in, or 0 if none would do.
+std::int64_t shares_to_tally(const Node& sum, const Target& target) {
+  const Ints& axes = sum.as<ReduceInfo>().axes;
+  const Node elements = product(sum[0].shape());
+  if (!elements.is(Op::Const) || axes.back() - axes.front() >= std::ssize(axes)) return 0;
+  const std::int64_t width = product(sum.shape()).number();
+  const std::int64_t rows = elements.number() / std::max<std::int64_t>(width, 1);
+  const std::int64_t shares = floor_to_power_of_two(target.processors);
+  const tile::TallySize size{.shares = shares, .rows = rows / shares, .width = width, .whole_rows = true};
+  return rows % shares == 0 && tile::suits_tallies(size, target) ? shares : 0;
+}
+
 Node sum_of_shares(const Node& partial, const Nodes& shape, Prepared& notes) {
   notes.stored.insert(partial);
   notes.shares.insert(partial);
@@ -76,10 +89,15 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
     const Node rest = reduce(op, rows, {axes.begin(), axes.end() - 1});
     return target.max_threads == 1 ? rest : split_reduction(rest, target, notes);
   }
-  // With a share for each processor, the kernel that computes the rows can also sum them.
-  const std::int64_t each = floor_to_power_of_two(std::min<std::int64_t>(target.processors, shares(axis)));
-  const tile::TallySize size{.shares = each, .rows = length / each, .width = results, .whole_rows = true};
-  parts = floor_to_power_of_two(side_by_side > 1 && tile::suits_tallies(size, target) ? std::max(parts, each) : parts);
+  parts = floor_to_power_of_two(parts);
+  if (const std::int64_t fewest = side_by_side > 1 ? shares_to_tally(node, target) : 0; fewest != 0) {
+    // Sums of the same rows then have the same shares, whatever axes those rows have.
+    if (axes.size() > 1) {
+      const Node rows = reshape(x, spliced(x.shape(), axes.front(), axes.back(), {index(length)}));
+      return reshape(split_reduction(reduce(op, rows, {axes.front()}), target, notes), node.shape());
+    }
+    parts = std::max(std::gcd(parts, length), fewest);
+  }
 
   const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
   Nodes shape = x.shape();

@@ -63,9 +63,17 @@ Node in_rows(const Node& group, const Outline& outline, const Node& row, const N
 
 }  // namespace
 
+bool may_tally(const Outline& rows, const Outline& sums, const Target& target) {
+  if (rows.kind > Kind::Tallied || rows.sums_columns || !sums.sums_columns || !is_fixed(rows) || !is_fixed(sums)) return false;
+  const Node elements = product(extents_of(sums.ranges));
+  const std::int64_t shares = sums.kept[0][0].number();
+  const std::int64_t width = sums.kept[1][0].number();
+  return product(extents_of(rows.ranges)) == elements &&
+         tile::suits_tallies({.shares = shares, .rows = elements.number() / shares / width, .width = width}, target);
+}
+
 std::optional<Aligned> align_tallies(Aligned both, const Outline& rows, const Outline& sums, const Target& target) {
-  if (rows.kind > Kind::Tallied || sums.kind != Kind::Rows || sums.kept.size() != 2) return std::nullopt;
-  if (!is_fixed(rows) || !is_fixed(sums) || (sums.reduced & bits_of(sums.kept)) != 0) return std::nullopt;
+  if (!may_tally(rows, sums, target)) return std::nullopt;
   if (!std::ranges::all_of(both.second.sources(), is_plain_sum)) return std::nullopt;
   const Nodes summed(sums.ranges.begin() + 2, sums.ranges.end());
   const Node share = range(0, sums.kept[0][0]);

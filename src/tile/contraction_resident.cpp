@@ -17,6 +17,8 @@ using namespace ir;
 /// piece of an epilogue.
 constexpr int kTileRegisters = 192;
 constexpr int kRegistersBesidePiece = 200;
+/// The assembler starts on a piece as soon as it is loaded, so more pieces in flight would spill.
+constexpr int kMostEarlyRegisters = 32;
 /// A piece of an epilogue that takes about as long as a step of the next tile, and the steps that its loads need.
 constexpr int kPieceColumns = 32;
 constexpr int kStepsToLoad = 2;
@@ -124,7 +126,8 @@ class Emitter {
       Epilogue epilogue = make_epilogue(rounded.group, position(round), kPieceColumns);
       const int certain = static_cast<int>(std::min<std::int64_t>(steps(next).min(), kStepsToLoad + epilogue.pieces()));
       multiply(next, index(0));
-      const bool loads = epilogue.load_early(kRegistersBesidePiece - layout_.slot_count() - held_registers);
+      const bool loads = epilogue.load_early(
+          std::min(kRegistersBesidePiece - layout_.slot_count() - held_registers, kMostEarlyRegisters));
       const int first = loads ? std::min(kStepsToLoad, certain / 2) : 0;
       const int end = std::min(certain, first + epilogue.pieces());
       for (int step = 0; step < end; ++step) {
