@@ -135,11 +135,7 @@ class Roles {
     const Node full = address(queue.full, queue.produced.stage());
     std::int64_t bytes = 0;
     Nodes copies;
-    for (const Node& copy : step[1].is(Op::Block) ? step[1].sources() : Nodes{step[1]}) {
-      if (!copy.is(Op::CopyIn)) {
-        copies.push_back(copy);
-        continue;
-      }
+    for (const Node& copy : find_all(step[1], Op::CopyIn)) {
       bytes += std::int64_t{copy[0].as<TileInfo>().layout.slot_count()} * size_of(copy[0].dtype());
       copies.push_back(
           copy.with_sources({copy[0].with_sources({step[0], queue.produced.stage()}), copy[1], copy[2], full}));

@@ -98,6 +98,7 @@ class CudaPrinter final : public CudaGroupPrinter {
     if (position_++ == waits_at_ && overlaps_) effect(std::string(kWaitForEarlierLaunches));
     if (print_groups(node)) return true;
     switch (node.op()) {
+      case Op::Prefetch: return true;
       case Op::Launch:
         define(node, node.as<LaunchAxis>() == LaunchAxis::Block ? "blockIdx.x" : "threadIdx.x");
         return true;
@@ -318,25 +319,10 @@ class CudaPrinter final : public CudaGroupPrinter {
            inputs);
   }
 
-  void print_prefetch(const Node& node) {
-    Strings inputs{fmt::format(R"("l"({}))", name(node[0]))};
-    Strings coordinates;
-    for (std::size_t i = node.size(); i-- > 1;) {
-      coordinates.push_back(fmt::format("%{}", inputs.size()));
-      inputs.push_back(input(name(node[i])));
-    }
-    effect(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [%0, {{{}}}];", coordinates.size(),
-                       joined(coordinates)),
-           inputs);
-  }
-
   bool print_copy(const Node& node) {
     switch (node.op()) {
       case Op::BulkLoad:
       case Op::BulkStore: print_bulk(node); break;
-      case Op::Prefetch:
-        if (node[0].is(Op::View)) print_prefetch(node);
-        break;
       case Op::BulkWait: effect(fmt::format("cp.async.bulk.wait_group.read {};", node.number())); break;
       case Op::ProxyFence: effect("fence.proxy.async.shared::cta;"); break;
       default: return false;

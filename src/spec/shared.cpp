@@ -124,11 +124,8 @@ Rules control_rules() {
               [](const Node& n) { return is_void(n) && takes(n, {}, is<Op::Store>); }),
       require("a block holds statements", {Op::Block},
               [](const Node& n) { return is_void(n) && takes(n, {}, is_statement); }),
-      require("a prefetch has a buffer and an offset, or a view and its coordinates", {Op::Prefetch},
-              [](const Node& n) {
-                const bool box = takes(n, {is<Op::View>}, is_whole) && n[0].size() == 4 && n.size() == 1 + n[0][2].size();
-                return is_void(n) && (box || takes(n, {is<Op::Param>, is_whole}));
-              }),
+      require("a prefetch has a buffer and an offset", {Op::Prefetch},
+              [](const Node& n) { return is_void(n) && takes(n, {is<Op::Param>, is_whole}); }),
       require("a barrier has a scope", {Op::Barrier},
               [](const Node& n) { return is_void(n) && n.size() == 0 && argument<Scope>(n) != nullptr; }),
       require("a matrix instruction adds the product of two operands of one type to registers", {Op::MmaIssue},

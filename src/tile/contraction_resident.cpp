@@ -22,7 +22,6 @@ constexpr int kMostEarlyRegisters = 32;
 /// A piece of an epilogue that takes about as long as a step of the next tile, and the steps that its loads need.
 constexpr int kPieceColumns = 32;
 constexpr int kStepsToLoad = 2;
-constexpr int kDeepestPrefetched = 4096;
 
 /// An epilogue that starts by rounding its sum to 16 bits, so that a tile's results can wait in half the registers.
 struct Rounded {
@@ -44,25 +43,11 @@ std::optional<Rounded> find_rounding(const Contraction& product) {
   return std::nullopt;
 }
 
-/// The matrices that an epilogue loads, as far as the copy engine reaches them and they are unlikely to be in the cache.
-std::vector<StridedView> worth_prefetching(const Contraction& product, const Target& target) {
-  std::vector<StridedView> views;
-  // Rows that come in over a longer sum would have left again.
-  if (product.k[0].max() > kDeepestPrefetched) return views;
-  for (const Node& access : find_all(product.group, Op::Load)) {
-    const std::optional<StridedView> view = find_view(access, product.batch, product.m, product.n, target.copy_engine);
-    const int size = size_of(access.dtype());
-    if (view && !view->transposed && size >= 2 && typical(access[0][0].shape()[0]) * size > target.l2_bytes / 4)
-      views.push_back(*view);
-  }
-  return views;
-}
-
 Plans alternatives(const Plans& ranked) {
   Plans plans = ranked;
   for (const Plan& base : ranked) {
     const Plans near =
-        vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}, {&Plan::prefetch, {0}}}, [](Plan&) { return true; });
+        vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
     plans.insert(plans.end(), near.begin(), near.end());
   }
   return plans;
@@ -90,9 +75,7 @@ class Emitter {
         a_(make_side(product_.a, product_.m, plan.rows)),
         b_(make_side(product_.b, product_.n, plan.columns)),
         layout_(accumulator_layout(row, plan.row_threads, plan.columns)),
-        sums_(builder_.registers(row.accumulator, layout_)) {
-    if (plan.prefetch != 0) prefetched_ = worth_prefetching(product_, target);
-  }
+        sums_(builder_.registers(row.accumulator, layout_)) {}
 
   Node build_in_turn() {
     builder_.share_out(grid_.units, [&](const Node& unit) {
@@ -174,24 +157,14 @@ class Emitter {
     const auto stage = [&](const Side& side, const Node& start, std::int64_t sharers) {
       return statement(Op::CopyIn, {side.tile, side.view.view, side.view.origin(at.batch, start, k_start)}, sharers);
     };
-    Nodes copies{stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)};
-    for (const StridedView& view : prefetched_) copies.push_back(prefetch(view, at, step));
-    builder_.emit(Op::Produce, {ring_, statement(Op::Block, copies)});
+    builder_.emit(Op::Produce,
+                  {ring_, statement(Op::Block, {stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)})});
     builder_.emit(Op::Consume, {ring_});
     builder_.emit(Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
                   MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view.transposed, b_.view.transposed});
     // One product stays in flight, so it is the stage before that has been read.
     builder_.emit(Op::MmaWait, {}, std::int64_t{1});
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
-  }
-
-  /// A few of the tile's rows at each step, so that the operands never wait behind them.
-  [[nodiscard]] Node prefetch(const StridedView& matrix, const Position& at, const Node& step) const {
-    const auto rows = static_cast<int>(divide_up(plan_.rows, steps(at).max()));
-    Nodes sources = matrix.origin(at.batch, at.row + step * rows, at.column).sources();
-    sources.insert(sources.begin(),
-                   Node(Op::View, matrix.view.type(), matrix.view.sources(), ViewInfo{rows, plan_.columns, 0}));
-    return statement(Op::Prefetch, sources);
   }
 
   void finish_sums() {
@@ -235,7 +208,6 @@ class Emitter {
   Side b_;
   Layout layout_;
   Node sums_;
-  std::vector<StridedView> prefetched_;
 };
 
 }  // namespace
@@ -246,11 +218,7 @@ Tiled contract_resident(const Contraction& product, const MatrixRow& row, const 
   const Shares shares = shares_of(product);
   const std::optional<Rounded> rounded = find_rounding(shares.product);
   Plans plans = plans_for_groups(size, row, target);
-  const bool prefetches = !worth_prefetching(shares.product, target).empty();
-  for (Plan& plan : plans) {
-    plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
-    plan.prefetch = prefetches ? 1 : 0;
-  }
+  for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
   const Plan plan = planner.choose(plans.front(), [&] { return alternatives(plans); });
   Emitter emitter(shares, plan, row, target);
   return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(),

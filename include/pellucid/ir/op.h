@@ -144,7 +144,6 @@ enum class Op : std::uint8_t {
            ///< `expected`. Elements are integers of 32 or 64 bits, or for Add float32 too.
   Barrier,  ///< {Scope}. Also in the tile stage, where it orders a block's accesses to shared and global memory.
   /// (Param, offset). Also in the tile stage. A hint that the element will be read soon. The offset may lie anywhere.
-  /// (View, coordinates...) says the same of a box.
   Prefetch,
 
   // ---- Program stage: a subgroup's matrices. Every thread of a whole subgroup runs these together, and with the same
