@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cuda/launch.h"
 #include "base/float_environment.h"
 #include "base/join.h"
 #include "export/c_text.h"
@@ -12,7 +13,6 @@
 #include "pellucid/base/threads.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
-#include "render/render.h"
 #include "runtime/schedules.h"
 #include "schedule/constants.h"
 
@@ -182,7 +182,7 @@ class Tables {
     sources_.views = std::max(sources_.views, views.size());
     const Words arrays{array("int", fmt::format("scalars{}", number), scalars),
                        array("pel_view", fmt::format("views{}", number), views)};
-    const bool waits = compiled_.kernels[number].source.find(render::kWaitForEarlierLaunches) != std::string::npos;
+    const bool waits = cuda::starts_early(compiled_.kernels[number]);
     return fmt::format("{{\"{}\", {}, {}, {}, {}, {:d}, {}, {}, {}, {}}}", program.name, code, place(program.blocks),
                        program.threads, program.local_bytes, waits, program.buffers.size(), scalars.size(),
                        views.size(), joined(arrays));

@@ -12,15 +12,6 @@
 namespace pellucid::cuda {
 namespace {
 
-/// An early start saves a few microseconds, and was measured to cost long kernels that fill a multiprocessor more.
-bool starts_early(const CompiledKernel& kernel) {
-  constexpr std::int64_t kMuchLocalBytes = 64 << 10;
-  constexpr std::int64_t kManyOperations = 16'000'000'000;
-  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && kernel.operations &&
-                     ir::typical(kernel.operations) >= kManyOperations;
-  return !heavy && kernel.source.find(render::kWaitForEarlierLaunches) != std::string::npos;
-}
-
 constexpr std::size_t kMaxViewRank = 5;
 constexpr std::uint64_t kStrideAlignment = 16;
 
@@ -296,6 +287,15 @@ class Graph final : public NativeGraph {
 };
 
 }  // namespace
+
+/// An early start saves a few microseconds, and was measured to cost long kernels that fill a multiprocessor more.
+bool starts_early(const CompiledKernel& kernel) {
+  constexpr std::int64_t kMuchLocalBytes = 64 << 10;
+  constexpr std::int64_t kManyOperations = 16'000'000'000;
+  const bool heavy = kernel.program.local_bytes >= kMuchLocalBytes && kernel.operations &&
+                     ir::typical(kernel.operations) >= kManyOperations;
+  return !heavy && kernel.source.find(render::kWaitForEarlierLaunches) != std::string::npos;
+}
 
 std::unique_ptr<LoadedModule> load_cubin(Context& context, const Binary& binary, EmptyViews empty) {
   return std::make_unique<Module>(context, binary, empty);

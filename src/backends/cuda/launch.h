@@ -11,6 +11,9 @@ struct EmptyViews {
   void* sink = nullptr;   ///< For stores.
 };
 
+/// Whether a graph lets the kernel start while the one before it ends, and the next one while it ends itself.
+bool starts_early(const CompiledKernel& kernel);
+
 std::unique_ptr<LoadedModule> load_cubin(Context& context, const Binary& binary, EmptyViews empty);
 
 /// The nodes' kernels come from load_cubin().
