@@ -108,7 +108,7 @@ Nodes source_coordinates(const Node& view, const Nodes& coordinates) {
   for (std::size_t axis = 0; axis < result.size(); ++axis) {
     if (view.is(Op::Permute)) {
       result[view.as<Ints>()[axis]] = coordinates[axis];
-    } else if (is_constant(view[0].shape()[axis], 1)) {
+    } else if (view[0].shape()[axis].max() <= 1) {  // Also an extent that is 1 unless the tensor is empty.
       result[axis] = index(0);
     }
   }

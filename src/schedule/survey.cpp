@@ -166,7 +166,7 @@ AxisSet varying_axes(const Node& node, const NodeMap<AxisSet>& known) {
     return axes;
   }
   for (int axis = 0; axis < node.rank(); ++axis) {
-    if (!is_constant(node.shape()[axis], 1)) axes |= 1U << axis;
+    if (node.shape()[axis].max() != 1) axes |= 1U << axis;
   }
   return axes;
 }

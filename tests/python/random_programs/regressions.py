@@ -1,6 +1,15 @@
 """The smallest program for each fault that the tester found, with the device that showed it."""
 
 REGRESSIONS: dict[str, tuple[str, str]] = {
+    "a copy of filters repeats along an axis that may be empty": (
+        "interp:sm_90a",
+        """# jit dynamic
+        a = 9, 6
+        x0 = data(0, "float16", (1, 1, a, 4), "whole")
+        x1 = data(1, "float16", (2, 1, 3, 3), "whole")
+        v0 = nn.conv2d(x0, x1, None, [3, 1], [0, 1], [1, 1], 1)
+        return v0""",
+    ),
     "verify sees through a stored write": (
         "interp:x86-avx512",
         """# jit verify
