@@ -12,6 +12,7 @@
 #include "pellucid/ir/graph.h"
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
+#include "schedule/packing.h"
 #include "schedule/survey.h"
 #include "tile/streaming.h"
 
@@ -272,7 +273,8 @@ class Recognizer {
                                          scores->fill);
     if (cleared) {
       // Weights that were NaN are zeros, whose product with a value that is not finite is still NaN.
-      const Node unweighted = ops::reduce(Op::Add, cast(v, product.dtype()) * zero, {v.rank() - 2});
+      // Stored, those sums leave the choice to the attention's own epilogue.
+      const Node unweighted = stored(ops::reduce(Op::Add, cast(v, product.dtype()) * zero, {v.rank() - 2}));
       result = where(eq(result, result), result, expand(unweighted, result.shape()));
     } else if (const Node& keys = square.back(); keys.min() == 0) {
       result = broadcast_apply(Op::Where, {eq(keys, 0), zero, result});

@@ -118,6 +118,15 @@ def test_spelled_out_attention_keeps_the_meaning_of_scores_that_are_not_finite(n
     np.testing.assert_allclose(function(pel, *ours).numpy(), want.numpy(), atol=5e-3 if dtype == np.float16 else 2e-5)
 
 
+def test_clearing_nans_takes_no_pass_over_the_result(gpu: str) -> None:
+    q, k, v = (pel.asarray(RANDOM.standard_normal((2, 64, 32)), pel.float16, gpu) for _ in range(3))
+    pel.eval(q, k, v)
+    with pel.profile() as profile:
+        weights = pel.nn.softmax(q @ k.mT)
+        pel.eval(pel.where(pel.isnan(weights), 0.0, weights) @ v)
+    assert [launch.kernel.split("_")[0] for launch in profile] == ["reduce", "attention"]
+
+
 def test_spelled_out_attention_over_no_keys_is_an_empty_sum() -> None:
     keys = pel.Dim("keys", min=0, max=64)
     attend = pel.jit(lambda q, k: pel.nn.softmax(q @ k.mT) @ k, dynamic={1: {0: keys}})
