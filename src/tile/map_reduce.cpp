@@ -175,8 +175,15 @@ class Emitter {
         return statement(Op::Group, stores);
       });
     });
-    for (const auto& [reduction, tile] : running)
-      results_.emplace_back(reduction->result, builder_.fold(tile, reduction->op, 1));
+    for (const auto& [reduction, tile] : running) {
+      Node total = builder_.fold(tile, reduction->op, 1);
+      // A sum starts from +0, so that of negative zeros is not negative.
+      if (once && reduction->op == Op::Add && is_float(total.dtype())) {
+        total = builder_.tabulate(total.dtype(), layout_of(total),
+                                  [&](const Node& r, const Node& c) { return read(total, r, c) + 0.0; });
+      }
+      results_.emplace_back(reduction->result, total);
+    }
   }
 
   Node load_turned(const Node& access, const Place& column) {

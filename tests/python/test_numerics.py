@@ -38,6 +38,12 @@ def test_nan_wins_every_extreme(given: Make) -> None:
     assert_equal([f(x) for x in (few, many) for f in functions], [nan, nan, 2, 2, nan, nan, 777, 777])
 
 
+@pytest.mark.parametrize("length", [2, 64, 5000])
+def test_a_sum_of_negative_zeros_is_positive(array: Make, length: int) -> None:
+    zeros = np.full((3, length), -0.0, np.float32)
+    assert_equal([pel.signbit(pel.sum(array(zeros), axis=1))], [np.signbit(zeros.sum(axis=1))])
+
+
 def test_activations_survive_large_inputs(given: Make) -> None:
     x = given([-300, 0, 300])
     np.testing.assert_allclose(nn.softplus(x), [0, 0.6931472, 300], rtol=1e-7)
