@@ -36,6 +36,8 @@ Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place 
   // A strip of columns at a time, so that its copy runs while the next strip is computed.
   if (!copied_.empty()) strip_ = layout.sliced(1, std::gcd(engine.swizzle / widest, layout.extent(1)));
   piece_ = piece_columns == 0 ? strip_ : strip_.sliced(1, std::gcd(piece_columns, strip_.extent(1)));
+  // The assembler would put off a piece until its strip is copied, and then lack the registers for what it has loaded.
+  if (!matrix_loads().empty()) strip_ = piece_;
   pieces_ = layout.extent(1) / piece_.extent(1);
 }
 
@@ -43,14 +45,19 @@ Node Epilogue::at(const Node& expression, const Node& r, const Node& c, const No
   return place(expression, batch_ + Places{row_.moved(r), column_.moved(c)}, values);
 }
 
-bool Epilogue::load_early(int registers) {
-  for (const Node& access : toposort(group_, [](const Node& node) { return !node.is(Op::Load); })) {
-    if (!access.is(Op::Load) || access.size() > 1 || reads_memory(access[0]) || size_of(access.dtype()) < 2) continue;
+Nodes Epilogue::matrix_loads() const {
+  Nodes loads = toposort(group_, [](const Node& node) { return !node.is(Op::Load); });
+  std::erase_if(loads, [&](const Node& access) {
+    if (!access.is(Op::Load) || access.size() > 1 || reads_memory(access[0]) || size_of(access.dtype()) < 2) return true;
     const bool from_result = std::ranges::any_of(find_all(access, Op::Symbol), is_stand_in);
-    if (from_result || !depends_on(access, row_.range) || !is_contiguous(access, column_.range)) continue;
-    loads_.push_back(access);
-    load_bytes_ += piece_.slot_count() * size_of(access.dtype());
-  }
+    return from_result || !depends_on(access, row_.range) || !is_contiguous(access, column_.range);
+  });
+  return loads;
+}
+
+bool Epilogue::load_early(int registers) {
+  loads_ = matrix_loads();
+  for (const Node& access : loads_) load_bytes_ += piece_.slot_count() * size_of(access.dtype());
   spare_bytes_ = 4 * registers;
   if (load_bytes_ > spare_bytes_) loads_.clear();
   load_ahead();

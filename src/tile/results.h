@@ -27,6 +27,7 @@ class Epilogue {
 
  private:
   [[nodiscard]] Node at(const Node& expression, const Node& r, const Node& c, const ir::NodeMap<Node>& values) const;
+  [[nodiscard]] Nodes matrix_loads() const;
   void load_ahead();
   void write_piece(const Results& results);
 
