@@ -22,7 +22,8 @@ using namespace ir;
 Node take_side(Nodes& ranges, const Node& operand, const Node& k) {
   const bool needs_contiguous = contiguous_bytes(operand, k) == 0;
   const auto best = std::ranges::max_element(ranges, {}, [&](const Node& range) {
-    return std::pair(needs_contiguous && contiguous_bytes(operand, range) > 0, typical(range[0]));
+    // Of two unknown extents, the outer one is more likely a batch, and small.
+    return std::tuple(needs_contiguous && contiguous_bytes(operand, range) > 0, typical(range[0]), range.number());
   });
   Node side = *best;
   ranges.erase(best);
