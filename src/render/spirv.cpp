@@ -231,6 +231,17 @@ class Emitter {
            rounds * (stop - body.begin()) <= kMostUnrolledInstructions;
   }
 
+  /// Whether the loop that ends here stores to Local memory, and has no barrier.
+  [[nodiscard]] bool stores_locals(const Node& range) const {
+    bool stores = false;
+    for (std::size_t at = at_; program_.instructions[--at] != range;) {
+      const Node& node = program_.instructions[at];
+      if (node.is(Op::Barrier)) return false;
+      stores = stores || (node.is(Op::Store) && node[0][0].is(Op::Local));
+    }
+    return stores;
+  }
+
   void open_loop(const Node& range) {
     const Id type = scalars_.type(range.dtype());
     const Id counter = counters_.emplace_back(module_.variable(spv::StorageClassFunction, type));
@@ -253,6 +264,8 @@ class Emitter {
     counters_.pop_back();
     close_scope();
     module_.close_loop();
+    // NVIDIA's driver has taken a value from before such a loop for what a later, unrolled one loads.
+    if (stores_locals(range)) memory_.fence_locals();
   }
 
   Words packed(const Node& vector) {

@@ -280,6 +280,11 @@ void Memory::barrier(Scope scope) {
   module_.effect(spv::OpControlBarrier, {threads, threads, module_.word(semantics)});
 }
 
+void Memory::fence_locals() {
+  const std::uint32_t semantics = spv::MemorySemanticsAcquireReleaseMask | spv::MemorySemanticsWorkgroupMemoryMask;
+  module_.effect(spv::OpMemoryBarrier, {module_.word(spv::ScopeWorkgroup), module_.word(semantics)});
+}
+
 Id Memory::atomic(const Address& address, Op op, Id value, Id expected) {
   const DType dtype = address.buffer.dtype();
   if (size_of(dtype) == 8) module_.require(spv::CapabilityInt64Atomics);

@@ -30,6 +30,8 @@ class Memory {
   /// Returns the old value. `expected` is for a compare-exchange.
   Id atomic(const Address& address, ir::Op op, Id value, Id expected);
   void barrier(ir::Scope scope);
+  /// Keeps accesses to Local memory on their side of it, and waits for no thread.
+  void fence_locals();
 
   /// An element of an array whose elements have `unit` bytes, and the operands that an access to it needs.
   struct Pointer {
