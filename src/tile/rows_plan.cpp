@@ -128,6 +128,12 @@ Plan plan_for_threads(const Rows& rows, const Target& target) {
     plan.column_threads =
         power_of_two(divide_up(vectors, slots), 1, rows.stores_columns || work < full ? target.max_threads : threads);
     plan.column_slots = static_cast<int>(std::min<std::int64_t>(divide_up(vectors, plan.column_threads), 4));
+    // The threads of a short row together load a whole line of the cache.
+    if (plan.column_threads < kChunks && vectors >= kChunks) {
+      plan.column_threads = kChunks;
+      plan.column_slots = static_cast<int>(divide_up(vectors, kChunks));
+      plan.row_slots = std::max(4 / plan.column_slots, 1);
+    }
     plan.row_threads = std::max(threads / 2 / plan.column_threads, 1);
     // A row too long for registers waits in shared memory, or else is read again from the cache. Two blocks on a
     // processor fill each other's pauses.

@@ -64,6 +64,8 @@ ProductSize typical_size(const Contraction& product) {
 
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
   const int panel = target.copy_engine.swizzle / size_of(row.operand);
+  // Where `b` stays in the cache anyway, a low band is through with its rows of `a` before results push them out.
+  const int band = size.n * size.k * size_of(row.operand) <= target.l2_bytes / 2 ? 4 : 16;
   Plans plans;
   for (const int groups : {2, 1}) {
     for (int columns = row.max_n; columns >= panel; columns -= panel) {
@@ -76,7 +78,7 @@ Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Targ
                   .row_threads = groups,
                   .column_threads = row.threads,
                   .cluster = cluster,
-                  .band = 16 / cluster};
+                  .band = std::max(band / cluster, 1)};
         const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
         plan.stages =
             static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
