@@ -50,8 +50,11 @@ def main() -> None:
     parser.add_argument("--report-every", type=int, default=100, help="steps between reports of the loss")
     parser.add_argument("--checkpoint", type=Path, help="a file to save to at each report, and to resume from")
     options = parser.parse_args()
-    images, labels = read(options.data, "train")
-    test_images, test_labels = read(options.data, "t10k")
+    try:
+        images, labels = read(options.data, "train")
+        test_images, test_labels = read(options.data, "t10k")
+    except OSError as error:
+        parser.error(f"{error}. Install Debian's dataset-fashion-mnist, or name the data's folder with --data")
     rank, processes, device = distributed.rank(), distributed.world_size(), distributed.local_device()
 
     pel.random.seed(0)

@@ -65,7 +65,8 @@ void CudaGroupPrinter::print_issues() {
   const auto registers = [&](const Node& address, int count, Strings& list, std::string_view constraint) {
     Strings slots;
     for (int i = 0; i < count; ++i) {
-      const std::string variable = fmt::format(R"("{}"({}[{}]))", constraint, name(address[0]), address[1].number() + i);
+      const std::string variable =
+          fmt::format(R"("{}"({}[{}]))", constraint, name(address[0]), address[1].number() + i);
       slots.push_back(sums_.contains(address[0]) ? sum_name(address, i) : operand(list, variable));
     }
     return "{" + joined(slots, ",") + "}";
@@ -82,7 +83,8 @@ void CudaGroupPrinter::print_issues() {
     const std::string transposes = a_in_registers ? fmt::format("{:d}", info.b_transposed)
                                                   : fmt::format("{:d}, {:d}", info.a_transposed, info.b_transposed);
     instructions += fmt::format(
-        " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, {8};",
+        " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, "
+        "{8};",
         accumulate, info.m, info.n, info.k, node[2].dtype() == DType::Float16 ? "f16" : "bf16", sums, a, b, transposes);
   }
   line(R"(asm volatile("{{ .reg .pred add;{} }}" : {} : {});)", instructions, joined(outputs), joined(inputs));

@@ -42,7 +42,8 @@ Launching::Launching(Step step, std::vector<int> memories) : step_(std::move(ste
 
 bool Launching::writes(int slot) const { return std::ranges::count(step_.written, slot) != 0; }
 
-bool Launching::absorb(const Step& next, const std::vector<int>& memories, const std::function<bool(Gain)>& wanted, Merger& merger) {
+bool Launching::absorb(const Step& next, const std::vector<int>& memories, const std::function<bool(Gain)>& wanted,
+                       Merger& merger) {
   Nodes slots;
   int count = static_cast<int>(memories_.size());
   for (std::size_t i = 0; i < memories.size(); ++i) {

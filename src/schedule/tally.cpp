@@ -21,7 +21,8 @@ bool is_plain_sum(const Node& store) {
 }
 
 bool is_fixed(const Outline& outline) {
-  return std::ranges::all_of(outline.ranges, [](const Node& range) { return range[0].is(Op::Const) && range.max() > 0; });
+  return std::ranges::all_of(outline.ranges,
+                             [](const Node& range) { return range[0].is(Op::Const) && range.max() > 0; });
 }
 
 /// The number of a row in memory, from the ranges that count the shares and the rows of one. Null if no load tells.
@@ -64,7 +65,8 @@ Node in_rows(const Node& group, const Outline& outline, const Node& row, const N
 }  // namespace
 
 bool may_tally(const Outline& rows, const Outline& sums, const Target& target) {
-  if (rows.kind > Kind::Tallied || rows.sums_columns || !sums.sums_columns || !is_fixed(rows) || !is_fixed(sums)) return false;
+  if (rows.kind > Kind::Tallied || rows.sums_columns || !sums.sums_columns || !is_fixed(rows) || !is_fixed(sums))
+    return false;
   const Node elements = product(extents_of(sums.ranges));
   const std::int64_t shares = sums.kept[0][0].number();
   const std::int64_t width = sums.kept[1][0].number();

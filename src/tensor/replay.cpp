@@ -187,8 +187,7 @@ void Replay::find_constants() {
   for (int slot = 0; slot < std::ssize(inputs_); ++slot) {
     const Input& input = inputs_[slot];
     const CellPtr& cell = input.constant ? nullptr : trace_.variables[input.variable].cell;
-    if (input.constant || (cell && !written[input.variable] && !is_exposed(cell->load())))
-      slots.push_back(slot);
+    if (input.constant || (cell && !written[input.variable] && !is_exposed(cell->load()))) slots.push_back(slot);
   }
   if (slots.empty() || device_->backend().traits().evaluates_graphs || is_group(*device_)) return;
   precomputed_ = std::make_unique<Precomputed>(

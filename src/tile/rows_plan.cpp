@@ -42,7 +42,8 @@ bool can_stage(const Plan& plan, const Rows& rows, const Target& target) {
 /// Whether the rows of a step can wait in shared memory between their passes, with room left for a second block.
 bool can_hold(const Plan& plan, const Rows& rows, const Target& target) {
   if (plan.form != Form::AlongColumns || rows.reductions.empty() || !rows.stores_columns) return false;
-  if (rows.column[0].max() > target.local_bytes || std::ranges::any_of(rows.reductions, &Reduction::shared)) return false;
+  if (rows.column[0].max() > target.local_bytes || std::ranges::any_of(rows.reductions, &Reduction::shared))
+    return false;
   const Layout step = step_layout(plan);
   std::int64_t bytes = 0;
   for (const Node& access : matrix_loads(rows))

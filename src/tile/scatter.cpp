@@ -182,7 +182,7 @@ Tiled scatter(const Node& kernel, const Target& target) {
   const std::int64_t width = typical(column[0]);
   Plan plan{.form = Form::Scatter, .vector = width > 1 ? vector_width(group, column, target) : 1};
   // The entries of a frequent row are taken in turn, so a GPU spreads its columns over many threads.
-  if (target.max_threads > 1) plan.vector = std::min(plan.vector, 1);
+  if (target.max_threads > 1) plan.vector = 1;
   plan.column_threads = power_of_two(divide_up(width, plan.vector), 1, std::min(target.max_threads, 64));
   plan.columns = plan.vector * plan.column_threads;
   const Node row = row_written(group);

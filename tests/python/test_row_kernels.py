@@ -1,5 +1,8 @@
 """What a GPU's kernels of rows keep at hand, so that nothing reads the rows twice."""
 
+import random
+
+import numpy as np
 import pellucid as pel
 import pytest
 import torch
@@ -53,3 +56,34 @@ def test_a_concatenation_also_reduces_its_columns(gpu, reduction, rows):
     assert_close(whole, want, 0)
     assert_close(reduced, want.sum(1) if reduction == "sum" else want.amax(1))
     assert len(launches) == 1
+
+
+ROW_STEPS = [
+    lambda xp, y, b: y * b[0, 0] + b,
+    lambda xp, y, b: y - xp.max(y, axis=-1, keepdims=True),
+    lambda xp, y, b: y + xp.min(y * b, axis=-1, keepdims=True),
+    lambda xp, y, b: xp.concat([y[..., :16], b[..., 16:]], axis=-1) + 1,
+    lambda xp, y, b: xp.flip(y, axis=1) - b,
+    lambda xp, y, b: xp.flip(y, axis=2) + y,
+]
+COLUMN_TERMS = [lambda xp, y, b: y, lambda xp, y, b: y * b, lambda xp, y, b: b, lambda xp, y, b: xp.flip(y, axis=1)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_rows_and_reductions_of_their_columns(gpu, seed):
+    draw = random.Random(seed)
+    axis, rows = draw.choice([(1, (100, 33)), (1, (104, 40)), ((0, 1), (32, 128))])
+    shape = (*rows, draw.choice([128, 129, 136]))
+    dtype = draw.choice([np.float32, np.int32])
+    steps = draw.sample(ROW_STEPS, draw.choice([1, 2]))
+    sums = [(draw.choice(["sum", "max"]), draw.choice(COLUMN_TERMS)) for _ in range(draw.randint(1, 4))]
+
+    def program(xp, y, b):
+        for step in steps:
+            y = step(xp, y, b)
+        return [y, *(getattr(xp, name)(term(xp, y, b), axis=axis) for name, term in sums)]
+
+    inputs = np.random.default_rng(seed).integers(-3, 4, (2, *shape)).astype(dtype)
+    got = launched(lambda *x: program(pel, *x), *on(gpu, inputs))[0]
+    for ours, theirs in zip(got, program(np, *inputs), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs)

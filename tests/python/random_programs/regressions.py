@@ -1,6 +1,15 @@
 """The smallest program for each fault that the tester found, with the device that showed it."""
 
 REGRESSIONS: dict[str, tuple[str, str]] = {
+    "vulkan loads what a loop has stored to shared memory": (
+        "vulkan",
+        """# grad
+        x0 = data(844, "float32", (17, 17), "normal")
+        x1 = data(490, "float32", (17, 17), "normal")
+        x2 = data(538, "float32", (1, 17, 17), "whole")
+        v0 = xp.sum(xp.multiply(nn.attention(x0, x0, x1), x2))
+        return v0""",
+    ),
     "a copy of filters repeats along an axis that may be empty": (
         "interp:sm_90a",
         """# jit dynamic
