@@ -18,8 +18,7 @@ class Walk {
     stack.reserve(kFirstSlots / 2);
     order_.reserve(kFirstSlots / 2);
     const auto open = [&](const Node& node) {
-      if (!add(node)) return;
-      stack.push_back({&node, !enter || enter(node) ? 0 : node.size()});
+      if (add(node)) stack.push_back({&node, !enter || enter(node) ? 0 : node.size()});
     };
     for (open(root_); !stack.empty();) {
       Frame& top = stack.back();

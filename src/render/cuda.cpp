@@ -20,8 +20,6 @@ template <class To, class From> __device__ __forceinline__ To bit_cast(From x) {
 
 int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
 
-std::string_view ptx_type(DType dtype) { return dtype == DType::Float16 ? "f16" : "bf16"; }
-
 bool touches_global_memory(const Node& node) {
   const auto is_global = [](const Node& source) {
     return source.is(Op::View) || (source.is(Op::Index) && source[0].is(Op::Param));

@@ -13,17 +13,6 @@ constexpr int kWarp = 32;
 constexpr std::string_view kTf32 =
     R"(__device__ __forceinline__ u32 tf32(f32 x) { u32 r; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(x)); return r; })";
 
-std::string_view ptx_type(DType dtype) {
-  switch (dtype) {
-    case DType::Int8: return "s8";
-    case DType::UInt8: return "u8";
-    case DType::Float16: return "f16";
-    case DType::BFloat16: return "bf16";
-    case DType::Float32: return "f32";
-    default: return "s32";
-  }
-}
-
 int words_of(int rows, int columns, DType dtype) { return rows * columns * size_of(dtype) / (4 * kWarp); }
 
 /// What a lane's number adds to a coordinate.
@@ -50,6 +39,17 @@ struct Displaced {
 };
 
 }  // namespace
+
+std::string_view ptx_type(DType dtype) {
+  switch (dtype) {
+    case DType::Int8: return "s8";
+    case DType::UInt8: return "u8";
+    case DType::Float16: return "f16";
+    case DType::BFloat16: return "bf16";
+    case DType::Float32: return "f32";
+    default: return "s32";
+  }
+}
 
 std::string CudaFragmentPrinter::word(const Node& fragment, int i) const {
   if (fragment.is(Op::Fragment)) return fmt::format("{}[{}]", name(fragment), i);

@@ -4,6 +4,9 @@
 
 namespace pellucid::render {
 
+/// The name in PTX of an operand's or an accumulator's type.
+std::string_view ptx_type(DType dtype);
+
 /// The part of the CUDA dialect that every GPU from sm_80 on has for matrices: mma.sync, ldmatrix and cp.async.
 class CudaFragmentPrinter : public Printer {
  public:

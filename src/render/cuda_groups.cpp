@@ -20,16 +20,15 @@ void CudaGroupPrinter::effect(const std::string& text, const Strings& inputs) {
 
 /// A kernel that also computes in its accumulators, as attention does, leaves them all to the compiler.
 void CudaGroupPrinter::declare_sums() {
-  Nodes found;
   for (const Node& node : program().instructions) {
-    if (node.is(Op::MmaIssue) && sums_.insert(node[0][0]).second) found.push_back(node[0][0]);
+    if (node.is(Op::MmaIssue)) sums_.insert(node[0][0]);
   }
   const auto needs_variable = [&](const Node& node) {
     if ((!node.is(Op::Load) && !node.is(Op::Store)) || !sums_.contains(node[0][0])) return false;
     return node.size() > 1 || node.type() != Type(DType::Float32) || !node[0][1].is(Op::Const);
   };
   if (std::ranges::any_of(program().instructions, needs_variable)) return sums_.clear();
-  for (const Node& sums : found)
+  for (const Node& sums : sums_)
     effect(fmt::format(".reg .f32 sum{}_<{}>;", sums.as<StorageInfo>().id, sums.as<StorageInfo>().size));
 }
 
@@ -85,7 +84,7 @@ void CudaGroupPrinter::print_issues() {
     instructions += fmt::format(
         " setp.ne.b32 add, {0}, 0; wgmma.mma_async.sync.aligned.m{1}n{2}k{3}.f32.{4}.{4} {5}, {6}, {7}, add, 1, 1, "
         "{8};",
-        accumulate, info.m, info.n, info.k, node[2].dtype() == DType::Float16 ? "f16" : "bf16", sums, a, b, transposes);
+        accumulate, info.m, info.n, info.k, ptx_type(node[2].dtype()), sums, a, b, transposes);
   }
   line(R"(asm volatile("{{ .reg .pred add;{} }}" : {} : {});)", instructions, joined(outputs), joined(inputs));
 }

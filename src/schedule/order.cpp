@@ -178,6 +178,7 @@ class Orderer {
 
   /// A step that may take this one in as its tallies, or else this one.
   int with_tallies_last(int number) {
+    if (!outline(number).sums_columns) return number;
     for (const int at : tasks_[number].memories) {
       if (at < 0 || memories_[at].users.size() > kMostUsers) continue;
       for (const int user : memories_[at].users) {

@@ -76,6 +76,11 @@ bool is_contiguous(const Node& access, const Node& range) {
   });
 }
 
+bool is_matrix_load(const Node& access, const Node& row, const Node& column) {
+  return access.is(Op::Load) && access.size() == 1 && depends_on(access, row) && is_contiguous(access, column) &&
+         !reads_memory(access[0]) && std::ranges::none_of(find_all(access, Op::Symbol), is_stand_in);
+}
+
 double contiguous_bytes(const Node& expression, const Node& range) {
   double bytes = 0;
   for (const Node& access : accesses_of(expression)) {

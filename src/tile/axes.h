@@ -22,6 +22,10 @@ Nodes accesses_of(const Node& expression);
 /// Whether neighbouring values of `range` access neighbouring elements.
 bool is_contiguous(const Node& access, const Node& range);
 
+/// Whether it is a Load without a gate that runs along `column` and differs with `row`, and can start before the
+/// stand-ins and any other load are known.
+bool is_matrix_load(const Node& access, const Node& row, const Node& column);
+
 /// About how many bytes of buffers the expression reads or writes contiguously along `range`.
 double contiguous_bytes(const Node& expression, const Node& range);
 

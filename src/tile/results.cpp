@@ -48,10 +48,7 @@ Node Epilogue::at(const Node& expression, const Node& r, const Node& c, const No
 Nodes Epilogue::matrix_loads() const {
   Nodes loads = toposort(group_, [](const Node& node) { return !node.is(Op::Load); });
   std::erase_if(loads, [&](const Node& access) {
-    if (!access.is(Op::Load) || access.size() > 1 || reads_memory(access[0]) || size_of(access.dtype()) < 2)
-      return true;
-    const bool from_result = std::ranges::any_of(find_all(access, Op::Symbol), is_stand_in);
-    return from_result || !depends_on(access, row_.range) || !is_contiguous(access, column_.range);
+    return !is_matrix_load(access, row_.range, column_.range) || size_of(access.dtype()) < 2;
   });
   return loads;
 }

@@ -159,10 +159,7 @@ bool reads_stores(const Rows& rows, const Reduction& reduction) {
 
 Nodes matrix_loads(const Rows& rows) {
   Nodes loads = find_all(rows.body(), Op::Load);
-  std::erase_if(loads, [&](const Node& access) {
-    return !depends_on(access[0], rows.row) || !is_contiguous(access, rows.column) || reads_memory(access[0]) ||
-           access.size() > 1 || std::ranges::any_of(find_all(access, Op::Symbol), is_stand_in);
-  });
+  std::erase_if(loads, [&](const Node& access) { return !is_matrix_load(access, rows.row, rows.column); });
   return loads;
 }
 

@@ -180,9 +180,9 @@ Tiled scatter(const Node& kernel, const Target& target) {
   const Node& entry = kernel[1];
   const Node column = join({kernel.sources().begin() + 2, kernel.sources().end()}, 0, group, unused);
   const std::int64_t width = typical(column[0]);
-  Plan plan{.form = Form::Scatter, .vector = width > 1 ? vector_width(group, column, target) : 1};
   // The entries of a frequent row are taken in turn, so a GPU spreads its columns over many threads.
-  if (target.max_threads > 1) plan.vector = 1;
+  const bool vectors = width > 1 && target.max_threads == 1;
+  Plan plan{.form = Form::Scatter, .vector = vectors ? vector_width(group, column, target) : 1};
   plan.column_threads = power_of_two(divide_up(width, plan.vector), 1, std::min(target.max_threads, 64));
   plan.columns = plan.vector * plan.column_threads;
   const Node row = row_written(group);

@@ -7,18 +7,12 @@ import pellucid as pel
 import pytest
 import torch
 import torch.nn.functional as F
-from test_scheduling import assert_close, drawn, launched, on
+from test_scheduling import assert_close, checked_cross_entropy, drawn, launched, on
 
 
 def test_a_row_too_long_for_registers_is_read_once(gpu):
     (logits,) = drawn((264, 33000), dtype=torch.bfloat16)
-    targets = torch.arange(len(logits)) * 125
-    (loss, slope), launches, _ = launched(pel.value_and_grad(pel.nn.cross_entropy), *on(gpu, [logits, targets]))
-    wide = logits.float().requires_grad_()
-    want = F.cross_entropy(wide, targets)
-    want.backward()
-    assert_close(loss, want, 2**-8)
-    assert_close(slope, wide.grad, 2**-7)
+    launches = checked_cross_entropy(gpu, logits, torch.arange(len(logits)) * 125)
     assert "stages=2" in max(launches, key=lambda each: each.bytes).plan
 
 

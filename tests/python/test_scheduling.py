@@ -185,15 +185,20 @@ def test_the_gradients_of_attention_store_no_scores(gpu):
     assert max(each.bytes for each in launches) < 2 * length * length
 
 
-def test_cross_entropy_stores_nothing_wider_than_its_logits(gpu):
-    (logits,) = drawn((140, 520), dtype=torch.bfloat16)
-    targets = torch.arange(140) * 3
+def checked_cross_entropy(gpu, logits, targets):
+    """The launches of the loss and its gradient, which are held against PyTorch's."""
     (loss, slope), launches, _ = launched(pel.value_and_grad(pel.nn.cross_entropy), *on(gpu, [logits, targets]))
     wide = logits.float().requires_grad_()
     want = F.cross_entropy(wide, targets)
     want.backward()
     assert_close(loss, want, 2**-8)
     assert_close(slope, wide.grad, 2**-7)
+    return launches
+
+
+def test_cross_entropy_stores_nothing_wider_than_its_logits(gpu):
+    (logits,) = drawn((140, 520), dtype=torch.bfloat16)
+    launches = checked_cross_entropy(gpu, logits, torch.arange(140) * 3)
     # The logits are read and their gradient is written, once each.
     assert sum(each.bytes for each in launches) < 2.1 * 2 * logits.numel()
 
