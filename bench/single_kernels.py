@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import pellucid as pel
 import torch
@@ -164,6 +166,8 @@ def _replayed(work: Callable[[], object]) -> Contender:
     return repeat(graph.replay, lambda _: torch.cuda.synchronize())
 
 
+# The sets of a replay are independent, and the peer's graph runs them in turn.
+@mock.patch.dict(os.environ, PELLUCID_OVERLAP="0")
 def _measure(case: Case, shape: Shape, device: str, drawn: bool, budget: float) -> Result:
     on_gpu = device != "cpu"
     peer_device = "cuda" if on_gpu else "cpu"

@@ -64,7 +64,9 @@ void share_scratch(Compiled& compiled) {
   }
   const schedule::MemoryPlan plan = schedule::plan_memory(lifetimes);
   for (std::size_t number = 0; number < lifetime_of.size(); ++number) {
-    if (lifetime_of[number] >= 0) compiled.buffers[number].index = plan.regions[lifetime_of[number]];
+    if (lifetime_of[number] < 0) continue;
+    compiled.buffers[number].index = plan.regions[lifetime_of[number]].first;
+    compiled.buffers[number].regions = plan.regions[lifetime_of[number]].count;
   }
   compiled.scratch_bytes = plan.region_bytes;
 }

@@ -4,7 +4,9 @@
 
 #include "base/fail.h"
 #include "device/counting.h"
+#include "device/hazards.h"
 #include "pellucid/base/interrupts.h"
+#include "pellucid/base/switches.h"
 
 namespace pellucid {
 namespace {
@@ -15,12 +17,12 @@ constexpr std::size_t kMostRuns = 16;
 
 }  // namespace
 
-std::size_t LaunchGraph::add_kernel(const DeviceProgram& program) {
+std::size_t LaunchGraph::add_kernel(const DeviceProgram& program, Footprint footprint) {
   const AdmittedKernel& admitted = program.admitted();
   if (&admitted.device() != device_) {
     fail<ValueError>("a graph of {} cannot hold a kernel of {}", device_->name(), admitted.device().name());
   }
-  KernelCall& call = steps_.emplace_back(Step{.program = program}).call;
+  KernelCall& call = steps_.emplace_back(Step{.program = program, .footprint = std::move(footprint)}).call;
   call.buffers.resize(admitted.program().buffers.size());
   call.bytes.resize(call.buffers.size());
   call.scalars.resize(admitted.symbols().size());
@@ -89,6 +91,22 @@ void LaunchGraph::launch_pending() {
   pending_.clear();
 }
 
+void LaunchGraph::record(Run& run) const {
+  std::vector<Footprint> footprints;
+  run.versions.clear();
+  for (const std::size_t i : run.steps) {
+    footprints.push_back(steps_[i].footprint);
+    run.versions.push_back(steps_[i].version);
+  }
+  const std::size_t window = flag_switch("PELLUCID_OVERLAP", true) ? kOverlapWindow : 1;
+  std::vector<NativeGraph::Node> nodes;
+  for (std::vector<std::size_t>& waits : find_waits(footprints, window)) {
+    const Step& step = steps_[run.steps[nodes.size()]];
+    nodes.push_back({&step.program->loaded(), &step.call, std::move(waits)});
+  }
+  run.native = device_->backend().record(nodes);
+}
+
 NativeGraph* LaunchGraph::recording_of_pending() {
   if (pending_.size() <= kMostWithoutGraph || !device_->backend().traits().graphs) return nullptr;
   const auto found = std::ranges::find(runs_, pending_, &Run::steps);
@@ -100,15 +118,7 @@ NativeGraph* LaunchGraph::recording_of_pending() {
   std::rotate(found, found + 1, runs_.end());
 
   Run& run = runs_.back();
-  if (!run.native) {
-    std::vector<NativeGraph::Node> nodes;
-    run.versions.clear();
-    for (const std::size_t i : run.steps) {
-      nodes.push_back({&steps_[i].program->loaded(), &steps_[i].call});
-      run.versions.push_back(steps_[i].version);
-    }
-    run.native = device_->backend().record(nodes);
-  }
+  if (!run.native) record(run);
   for (std::size_t node = 0; node < run.steps.size(); ++node) {
     const Step& step = steps_[run.steps[node]];
     if (run.versions[node] == step.version) continue;

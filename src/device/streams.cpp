@@ -14,12 +14,8 @@ std::function<void(void*)> start_reading(const BufferPtr& buffer) {
   Device& device = buffer->device();
   const BufferPtr copy = device.create_buffer(buffer->size(), buffer->dtype(), {.host = true});
   copy->copy_from(*buffer);
-  const std::uint64_t mark = device.timeline().mark();
-  std::function<void()> wait = [&device] { device.synchronize(); };
-  if (auto* shared = dynamic_cast<SharesStreams*>(&device.backend())) wait = shared->mark();
-  return [copy, wait, mark](void* to) {
+  return [copy, wait = device.timeline().wait_for_queued()](void* to) {
     wait();
-    copy->device().timeline().reach(mark);
     std::memcpy(to, copy->host_pointer(), copy->bytes());
   };
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/fail.h"
+#include "pellucid/device/streams.h"
 
 namespace pellucid {
 namespace {
@@ -31,6 +32,17 @@ void Timeline::synchronize() {
   const std::uint64_t point = mark();
   backend_->synchronize();
   reach(point);
+}
+
+std::function<void()> Timeline::wait_for_queued() {
+  if (!queues_) return [] {};
+  auto* shared = dynamic_cast<SharesStreams*>(backend_);
+  if (shared == nullptr) return [this] { synchronize(); };
+  const std::uint64_t point = mark();
+  return [this, point, wait = shared->mark()] {
+    wait();
+    reach(point);
+  };
 }
 
 std::int32_t& Timeline::word(std::size_t slot) const {
@@ -86,8 +98,10 @@ Timeline::ErrorWord::~ErrorWord() {
   timeline_->in_flight_.push_back({slot_, timeline_->mark(), outcome_});
 }
 
-bool Timeline::ErrorWord::wait_and_read() const {
-  if (timeline_->queues_) timeline_->synchronize();
+bool Timeline::ErrorWord::wait_and_read(const std::function<void()>& queue_more) const {
+  const std::function<void()> wait = timeline_->wait_for_queued();
+  queue_more();
+  wait();
   return timeline_->word(slot_) != 0;
 }
 

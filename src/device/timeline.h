@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -33,6 +34,8 @@ class Timeline final : public ReusingAllocator::Queue {
   /// Notes that a wait has ended which began after `mark` was taken.
   void reach(std::uint64_t mark);
   void synchronize();
+  /// A function that waits for what is queued by now, and for no more if the back end can tell.
+  [[nodiscard]] std::function<void()> wait_for_queued();
 
   /// An int32 of 0 that kernels can write and the host can read, lent to one call.
   class ErrorWord {
@@ -44,8 +47,8 @@ class Timeline final : public ReusingAllocator::Queue {
     ErrorWord& operator=(const ErrorWord&) = delete;
 
     [[nodiscard]] void* address() const;
-    /// Whether a launch that has been queued sets the word.
-    [[nodiscard]] bool wait_and_read() const;
+    /// Whether a launch that has been queued sets the word. `queue_more` keeps the device busy during the wait.
+    [[nodiscard]] bool wait_and_read(const std::function<void()>& queue_more) const;
     [[nodiscard]] const OutcomePtr& outcome() const { return outcome_; }
 
    private:

@@ -8,6 +8,7 @@
 #include "backends/cuda/launch.h"
 #include "base/float_environment.h"
 #include "base/join.h"
+#include "device/hazards.h"
 #include "export/c_text.h"
 #include "ir/windows.h"
 #include "pellucid/base/threads.h"
@@ -71,12 +72,13 @@ class Tables {
     std::ranges::move(code.files, std::back_inserter(sources_.files));
     Words kernels;
     for (std::size_t i = 0; i < code.fields.size(); ++i) kernels.push_back(kernel_row(i, code.fields[i]));
+    const Words waits = target.max_threads > 1 ? waits_of_launches() : Words(compiled_.launches.size(), "NULL");
     Words launches;
     for (const Launch& launch : compiled_.launches) {
       Words buffers;
       for (const int buffer : launch.buffers) buffers.push_back(homes_[buffer]);
       const std::string list = array("pel_buffer", fmt::format("buffers{}", launches.size()), buffers);
-      launches.push_back(fmt::format("{{{}, {}}}", launch.kernel, list));
+      launches.push_back(fmt::format("{{{}, {}, {}}}", launch.kernel, list, waits[launches.size()]));
     }
 
     const Words arrays{array("pel_kernel", "kernels", kernels), array("pel_launch", "launches", launches),
@@ -96,6 +98,19 @@ class Tables {
 
   std::string array(std::string_view type, const std::string& name, const Words& items) {
     return define_array(sources_.tables, type, prefix_ + "_" + name, items);
+  }
+
+  Words waits_of_launches() {
+    std::vector<LaunchGraph::Footprint> footprints;
+    for (const Launch& launch : compiled_.launches) footprints.push_back(footprint_of(launch, compiled_));
+    Words lists;
+    for (const std::vector<std::size_t>& waits : find_waits(footprints, kOverlapWindow)) {
+      Words numbers;
+      for (const std::size_t step : waits) numbers.push_back(std::to_string(step));
+      numbers.emplace_back("-1");
+      lists.push_back(array("int", fmt::format("waits{}", lists.size()), numbers));
+    }
+    return lists;
   }
 
   std::string new_region(const Node& bytes) {

@@ -4,6 +4,7 @@
 #include "base/fail.h"
 #include "base/float_environment.h"
 #include "device/formulas.h"
+#include "device/hazards.h"
 #include "device/timeline.h"
 #include "pellucid/base/decisions.h"
 #include "pellucid/device/graph.h"
@@ -142,6 +143,7 @@ class Replay final : public Executable, public std::enable_shared_from_this<Repl
   std::vector<Output> outputs_;
   std::size_t first_overwrite_;  ///< The first launch that writes to an input, or the number of launches.
   bool checks_first_;            ///< The host learns of bad indices before that launch.
+  std::size_t checks_end_ = 0;   ///< From here up to that launch, none checks an index.
 
   mutable std::atomic<Frame*> spare_frame_{nullptr};  ///< Owned. A lone caller takes no lock for it.
   mutable ForkSafeMutex mutex_;
@@ -174,6 +176,8 @@ Replay::Replay(Compiled compiled, const ir::Node& outputs, Device& device, const
       written_.at(buffer) = true;
       if (plan_->buffers[buffer].kind == Kind::Input) first_overwrite_ = std::min(first_overwrite_, i);
     }
+    const auto is_word = [&](int buffer) { return plan_->buffers[buffer].kind == Kind::ErrorWord; };
+    if (i < first_overwrite_ && std::ranges::any_of(plan_->launches[i].buffers, is_word)) checks_end_ = i + 1;
   }
 }
 
@@ -202,7 +206,8 @@ std::unique_ptr<Frame, Replay::Return> Replay::take_frame() const {
     return {frame, {this}};
   }
   auto frame = std::make_unique<Frame>(Frame{.graph = LaunchGraph(*device_), .values = formulas_.initial()});
-  for (const Launch& launch : plan_->launches) frame->graph.add_kernel(kernels_.at(launch.kernel).program);
+  for (const Launch& launch : plan_->launches)
+    frame->graph.add_kernel(kernels_.at(launch.kernel).program, footprint_of(launch, *plan_));
   frame->graph.allow_interrupts_until(first_overwrite_);
   frame->made.resize(plan_->buffers.size());
   frame->memory.resize(plan_->buffers.size());
@@ -384,8 +389,8 @@ OutcomePtr Replay::launch(Frame& frame, std::span<const BufferPtr> inputs, const
   // A bad index stops the call while the caller's inputs are still whole.
   const std::size_t pause = word && checks_first_ ? first_overwrite_ : 0;
   if (pause != 0) {
-    run_steps(0, pause);
-    if (word->wait_and_read()) fail_index_out_of_range();
+    run_steps(0, checks_end_);
+    if (word->wait_and_read([&] { run_steps(checks_end_, pause); })) fail_index_out_of_range();
   }
   if (checks_first_ && first_overwrite_ < count && device_->backend().traits().queues)
     device_->timeline().check(device_->timeline().errors_of(nullptr, inputs));

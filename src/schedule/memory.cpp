@@ -43,33 +43,32 @@ class Places {
     return chosen;
   }
 
-  /// A place becomes the regions of its parts, and one for the rest. Returns the first region of each place.
-  std::vector<int> cut(Nodes& regions) const {
+  /// A place becomes the regions of its parts, and one for the rest. Returns the regions of each place.
+  std::vector<Regions> cut(Nodes& regions) const {
     Nodes rests(places_.size());
     Nodes totals(places_.size());
-    std::vector<int> counts(places_.size());
+    std::vector<Regions> all(places_.size());
     for (std::size_t i = places_.size(); i-- > 0;) {
       Node parts = index(0);
       for (const int part : places_[i].parts) {
         parts = parts + totals[part];
-        counts[i] += counts[part];
+        all[i].count += all[part].count;
       }
       totals[i] = parts = simplify(parts);
       for (const Node& size : places_[i].sizes) totals[i] = simplify(maximum(totals[i], size));
-      if (totals[i] != parts || counts[i] == 0) rests[i] = simplify(totals[i] - parts);
-      counts[i] += rests[i] ? 1 : 0;
+      if (totals[i] != parts || all[i].count == 0) rests[i] = simplify(totals[i] - parts);
+      all[i].count += rests[i] ? 1 : 0;
     }
-    std::vector<int> firsts(places_.size());
     for (std::size_t i = 0; i < places_.size(); ++i) {
       if (places_[i].whole < 0) {
-        firsts[i] = static_cast<int>(regions.size());
-        regions.resize(regions.size() + counts[i]);
+        all[i].first = static_cast<int>(regions.size());
+        regions.resize(regions.size() + all[i].count);
       }
-      int next = firsts[i];
-      for (const int part : places_[i].parts) firsts[part] = std::exchange(next, next + counts[part]);
+      int next = all[i].first;
+      for (const int part : places_[i].parts) all[part].first = std::exchange(next, next + all[part].count);
       if (rests[i]) regions[next] = rests[i];
     }
-    return firsts;
+    return all;
   }
 
  private:
@@ -107,10 +106,11 @@ MemoryPlan plan_memory(const std::vector<Lifetime>& buffers) {
   std::ranges::stable_sort(order, std::greater(), [&](int i) { return bytes[i]; });
 
   Places places;
-  MemoryPlan plan{.regions = std::vector<int>(buffers.size())};
-  for (const int i : order) plan.regions[i] = places.put(buffers[i], bytes[i]);
-  const std::vector<int> firsts = places.cut(plan.region_bytes);
-  for (int& region : plan.regions) region = firsts[region];
+  std::vector<int> chosen(buffers.size());
+  for (const int i : order) chosen[i] = places.put(buffers[i], bytes[i]);
+  MemoryPlan plan;
+  const std::vector<Regions> regions = places.cut(plan.region_bytes);
+  for (const int place : chosen) plan.regions.push_back(regions[place]);
   return plan;
 }
 

@@ -13,8 +13,14 @@ struct Lifetime {
   int last = 0;
 };
 
+/// Regions that follow each other in memory.
+struct Regions {
+  int first = 0;
+  int count = 0;
+};
+
 struct MemoryPlan {
-  std::vector<int> regions;  ///< The region that each buffer starts at. It may reach into those after it.
+  std::vector<Regions> regions;  ///< Those that each buffer lies in.
   ir::Nodes region_bytes;
 };
 

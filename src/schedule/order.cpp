@@ -17,6 +17,8 @@ using namespace ir;
 constexpr std::int64_t kTinyBytes = 512 << 10;
 /// A step that is smaller than the largest by this factor runs as soon as it can, so that it holds no merge up.
 constexpr std::int64_t kSmallShare = 1024;
+/// No input is overwritten in this first part of a call's work, which a GPU does while the host reads the checks.
+constexpr std::int64_t kHeadStartShare = 16;
 /// Among the users of a buffer that has more, such as a learning rate, looking for partners would take quadratic time.
 constexpr std::size_t kMostUsers = 16;
 
@@ -62,6 +64,10 @@ class Orderer {
 
   Schedule run() {
     for (int task = 0; task < std::ssize(tasks_); ++task) rate(task);
+    if (head_start_ > 0) {
+      while (!ready_.empty() && head_start_ > 0) launch(with_tallies_last(next()));
+      drop_guard();
+    }
     while (!ready_.empty()) launch(with_tallies_last(next()));
     return std::move(result_);
   }
@@ -135,7 +141,22 @@ class Orderer {
         guards_left_ += task.guards ? 1 : 0;
       }
     }
-    for (Task& task : tasks_) task.waiting += task.guarded && guards_left_ > 0 ? 1 : 0;
+    if (guards_left_ == 0) return;
+    for (Task& task : tasks_) {
+      task.waiting += task.guarded ? 1 : 0;
+      head_start_ += target_.max_threads > 1 ? task.bytes / kHeadStartShare : 0;
+    }
+    guards_left_ += head_start_ > 0 ? 1 : 0;
+  }
+
+  /// The guarded steps wait for the guards as for one step, or there would be an edge for each pair.
+  void drop_guard() {
+    if (--guards_left_ > 0) return;
+    for (int number = 0; number < std::ssize(tasks_); ++number) {
+      if (!tasks_[number].guarded) continue;
+      --tasks_[number].waiting;
+      rate(number);
+    }
   }
 
   [[nodiscard]] bool is_ready(int number) const { return tasks_[number].waiting == 0 && !tasks_[number].done; }
@@ -157,17 +178,24 @@ class Orderer {
     ready_.emplace(task.urgency, number);
   }
 
-  /// A step whose turn it is goes before one that would free what they both read. So a weight's gradient, and the
-  /// update that follows at once, come after the last use of the old weight.
+  [[nodiscard]] bool share_a_temporary(int first, int second) const {
+    return std::ranges::any_of(tasks_[first].memories, [&](int at) {
+      return at >= 0 && memories_[at].temporary && std::ranges::count(tasks_[second].memories, at) != 0;
+    });
+  }
+
+  /// A step that frees memory jumps the queue, but not past one that reads what it would free. So a weight's gradient,
+  /// and the update that follows at once, come right after the last use of the old weight.
   [[nodiscard]] int next() const {
     const auto [urgency, first] = *ready_.begin();
+    if (urgency != Urgency::Frees) return first;
     const auto in_turn = ready_.lower_bound({Urgency::InTurn, 0});
-    if (urgency != Urgency::Frees || in_turn == ready_.end() || in_turn->second > first) return first;
-    const std::vector<int>& others = tasks_[in_turn->second].memories;
-    const auto is_shared = [&](int at) {
-      return at >= 0 && memories_[at].temporary && std::ranges::count(others, at) != 0;
-    };
-    return std::ranges::any_of(tasks_[first].memories, is_shared) ? in_turn->second : first;
+    const int turn = in_turn == ready_.end() ? first : std::min(first, in_turn->second);
+    auto other = ready_.begin();
+    for (std::size_t i = 0; i < kMostUsers && other != in_turn; ++i, ++other) {
+      if (other->second != turn && !share_a_temporary(other->second, turn)) return other->second;
+    }
+    return turn;
   }
 
   const Outline& outline(int number) {
@@ -197,12 +225,8 @@ class Orderer {
       memories_[at].allocated = true;
       --memories_[at].remaining;
     }
-    // Only the last guard to run has the guarded steps as successors, or there would be an edge for each pair.
-    if (task.guards && --guards_left_ == 0) {
-      for (int other = 0; other < std::ssize(tasks_); ++other) {
-        if (tasks_[other].guarded) task.successors.push_back(other);
-      }
-    }
+    head_start_ -= task.bytes;
+    if (task.guards) drop_guard();
     for (const int successor : task.successors) {
       --tasks_[successor].waiting;
       rate(successor);
@@ -269,6 +293,7 @@ class Orderer {
   Merger merger_;
   std::int64_t small_bytes_ = kTinyBytes / 16;
   int guards_left_ = 0;
+  std::int64_t head_start_ = 0;  ///< The bytes that are left of it. It counts as a guard.
   std::vector<Memory> memories_;
   std::vector<History> history_;
   NodeMap<int> numbers_;

@@ -165,6 +165,27 @@ TEST_F(MockCuda, AGraphIsRecordedOnceAndToldOnlyWhatChanged) {
   EXPECT_EQ(driver.calls["cuGraphInstantiateWithFlags"], 2);
 }
 
+TEST_F(MockCuda, AGraphOrdersOnlyWhatSharesMemory) {
+  using Footprint = LaunchGraph::Footprint;
+  const DeviceProgram program = load();
+  const BufferPtr matrix = gpu->create_buffer(8, DType::BFloat16);
+  LaunchGraph graph(*gpu);
+  const std::vector<Footprint> steps{
+      {{0, 4, true}}, {{1, 2, false}, {4, 5, true}}, {{1, 3, false}, {5, 6, true}}, {{4, 5, true}}, {{4, 6, false}}};
+  for (const Footprint& footprint : steps) graph.add_kernel(program, footprint);
+  graph.add_kernel(program);
+  for (std::size_t step = 0; step < graph.size(); ++step) {
+    graph.set_buffer(step, 0, matrix);
+    graph.set_blocks(step, step == 3 ? 0 : 1);
+  }
+  graph.replay();
+  driver.launches.clear();
+  graph.replay();
+  std::vector<std::vector<std::size_t>> waits;
+  for (const mock::Launch& launch : driver.launches) waits.push_back(launch.waits);
+  EXPECT_EQ(waits, (std::vector<std::vector<std::size_t>>{{}, {0}, {0}, {2, 1}, {3}}));
+}
+
 TEST_F(MockCuda, NoFailureOfTheDriverGoesUnreported) {
   const auto use_everything = [&] {
     const BufferPtr buffer = gpu->create_buffer(1000, DType::BFloat16, {.no_reuse = true});

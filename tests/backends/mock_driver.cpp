@@ -189,16 +189,13 @@ void define_kernels(cuda::Driver& d) {
          });
   define(d.cuGraphAddDependencies,
          [](Handle graph, const Handle* from, const Handle* to, const cuda::EdgeData* edge, std::size_t count) {
-           if (count != 1 || cuda::address_of(*from) + 1 != cuda::address_of(*to) || edge->from_port != edge->type)
+           if (count != 1 || cuda::address_of(*from) >= cuda::address_of(*to) || edge->from_port != edge->type)
              return kInvalidValue;
-           static_cast<Graph*>(graph)->at(cuda::address_of(*from)).follows = true;
+           static_cast<Graph*>(graph)->at(cuda::address_of(*to) - 1).waits.push_back(cuda::address_of(*from) - 1);
            return 0;
          });
-  define(d.cuGraphInstantiateWithFlags, [](Handle* to, Handle handle, Address) {
-    const Graph& graph = *static_cast<Graph*>(handle);
-    if (std::ranges::count(graph, false, &Launch::follows) != 1) return kInvalidValue;
-    return give(to, new Graph(graph));
-  });
+  define(d.cuGraphInstantiateWithFlags,
+         [](Handle* to, Handle graph, Address) { return give(to, new Graph(*static_cast<Graph*>(graph))); });
   define(d.cuGraphExecKernelNodeSetParams, [](Handle graph, Handle node, const KernelNodeParams* p) {
     return capture(*p, static_cast<Graph*>(graph)->at(cuda::address_of(node) - 1));
   });

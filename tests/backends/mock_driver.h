@@ -28,7 +28,7 @@ struct Launch {
   unsigned shared_bytes = 0;
   std::vector<std::uint64_t> words;
   std::vector<Map> maps;
-  bool follows = false;  ///< In a graph: an edge leads to it from the launch before.
+  std::vector<std::size_t> waits;  ///< In a graph: the nodes from which an edge leads to it.
 };
 
 struct State {

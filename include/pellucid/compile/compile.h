@@ -44,7 +44,7 @@ struct PlannedBuffer {
   enum class Kind : std::uint8_t {
     Input,      ///< The Param whose slot is `index`.
     Result,     ///< Allocated for each call and handed to the caller.
-    Temporary,  ///< Starts at scratch region `index`, and may reach into the regions that follow it in memory.
+    Temporary,  ///< Lies in `regions` scratch regions from `index` on, which follow each other in memory.
     ErrorWord,  ///< One int32 that is 0 before the call, and is not 0 after it if an index was out of range.
   };
 
@@ -52,6 +52,7 @@ struct PlannedBuffer {
   int index = 0;
   DType dtype = DType::Float32;
   ir::Node elements;
+  int regions = 0;
 };
 
 struct Launch {

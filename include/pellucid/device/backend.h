@@ -79,12 +79,13 @@ class LoadedModule {
   [[nodiscard]] virtual std::unique_ptr<LoadedKernel> kernel(const AdmittedKernel& admitted) const = 0;
 };
 
-/// Launches that the driver has recorded, each to run after the one before. One thread uses it at a time.
+/// Launches that the driver has recorded, in an order in which they can run. One thread uses it at a time.
 class NativeGraph {
  public:
   struct Node {
     const LoadedKernel* kernel = nullptr;
     const KernelCall* call = nullptr;
+    std::vector<std::size_t> waits;  ///< It may start as soon as these earlier nodes have ended.
   };
 
   virtual ~NativeGraph() = default;

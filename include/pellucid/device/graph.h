@@ -10,17 +10,26 @@
 
 namespace pellucid {
 
-/// A fixed sequence of kernels and copies, each of which depends on the one before. Their arguments can be changed
-/// between replays. A device that has graphs records the sequence when it is replayed a second time, and from then
-/// on is told only of the steps that changed. Any other gets the same results from a loop.
+/// A fixed sequence of kernels and copies, whose arguments can be changed between replays. A device that has graphs
+/// records the sequence when it is replayed a second time, and from then on is told only of the steps that changed.
+/// It may overlap kernels whose footprints allow it. Any other device gets the same results from a loop.
 ///
 /// One thread uses a graph at a time. The memory that a kernel is given must stay alive until its replay is queued.
 class LaunchGraph {
  public:
+  /// A stretch of memory that a kernel reads or writes, in any numbering under which shared bytes share a number.
+  struct Use {
+    std::size_t begin = 0;
+    std::size_t end = 0;
+    bool written = false;
+  };
+  using Footprint = std::vector<Use>;
+
   explicit LaunchGraph(Device& device) : device_(&device) {}
 
   /// Each returns the number of its step. A kernel has no buffers, scalars of 0 and no blocks until they are set.
-  std::size_t add_kernel(const DeviceProgram& program);
+  /// Its footprint must hold in every replay. By default that is all memory, so it overlaps no other.
+  std::size_t add_kernel(const DeviceProgram& program, Footprint footprint = {{0, SIZE_MAX, true}});
   std::size_t add_copy(BufferPtr to, BufferPtr from);
   [[nodiscard]] std::size_t size() const { return steps_.size(); }
 
@@ -51,6 +60,7 @@ class LaunchGraph {
  private:
   struct Step {
     std::optional<DeviceProgram> program;
+    Footprint footprint;
     KernelCall call;
     std::vector<BufferPtr> copied;
     std::uint64_t version = 0;  ///< Counts the changes to `call`.
@@ -73,6 +83,7 @@ class LaunchGraph {
   void check_bound(std::size_t step) const;
   void launch_pending();
   NativeGraph* recording_of_pending();
+  void record(Run& run) const;
 
   Device* device_;
   std::vector<Step> steps_;

@@ -257,10 +257,12 @@ class Graph final : public NativeGraph {
       const KernelNodeParams parameters = kernels_.back()->parameters(*node.call, arguments_);
       Handle added = nullptr;
       driver.call(driver.cuGraphAddKernelNode, &added, graph_, nullptr, 0, &parameters);
-      const EdgeData edge = kernels_.back()->waits() && (nodes_.empty() || kernels_[nodes_.size() - 1]->waits())
-                                ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic}
-                                : EdgeData{};
-      if (!nodes_.empty()) driver.call(driver.cuGraphAddDependencies, graph_, &nodes_.back(), &added, &edge, 1);
+      for (const std::size_t earlier : node.waits) {
+        const bool early = kernels_.back()->waits() && kernels_[earlier]->waits();
+        const EdgeData edge =
+            early ? EdgeData{.from_port = kPortProgrammatic, .type = kDependencyProgrammatic} : EdgeData{};
+        driver.call(driver.cuGraphAddDependencies, graph_, &nodes_[earlier], &added, &edge, 1);
+      }
       nodes_.push_back(added);
     }
     driver.call(driver.cuGraphInstantiateWithFlags, &executable_, graph_, 0);

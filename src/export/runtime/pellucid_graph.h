@@ -35,12 +35,16 @@ static int pel_graph_add(pel_graph* graph, const pel_gpu* gpu, const pel_variant
   const pel_kernel* kernel = &variant->kernels[number];
   const pel_node node = pel_node_of(kernel, gpu->kernels[number].function, PEL_ANY_GRID, arguments);
   void** added = &graph->nodes[step];
-  if (step == 0) return gpu->cuGraphAddKernelNode(added, graph->graph, NULL, 0, &node);
-  if (!kernel->waits || !variant->kernels[variant->launches[step - 1].kernel].waits || !gpu->cuGraphAddDependencies)
-    return gpu->cuGraphAddKernelNode(added, graph->graph, added - 1, 1, &node);
-  const unsigned char edge[8] = {PEL_CUDA_PROGRAMMATIC, 0, PEL_CUDA_PROGRAMMATIC};
-  const int result = gpu->cuGraphAddKernelNode(added, graph->graph, NULL, 0, &node);
-  return result != 0 ? result : gpu->cuGraphAddDependencies(graph->graph, added - 1, added, edge, 1);
+  const int* waits = variant->launches[step].waits;
+  if (!gpu->cuGraphAddDependencies)
+    return gpu->cuGraphAddKernelNode(added, graph->graph, step == 0 ? NULL : added - 1, step != 0, &node);
+  int result = gpu->cuGraphAddKernelNode(added, graph->graph, NULL, 0, &node);
+  for (; result == 0 && *waits >= 0; waits++) {
+    const int early = kernel->waits && variant->kernels[variant->launches[*waits].kernel].waits;
+    const unsigned char edge[8] = {early ? PEL_CUDA_PROGRAMMATIC : 0, 0, early ? PEL_CUDA_PROGRAMMATIC : 0};
+    result = gpu->cuGraphAddDependencies(graph->graph, &graph->nodes[*waits], added, edge, 1);
+  }
+  return result;
 }
 
 // `graph` is zeroed. Where this fails, calls launch their kernels one by one.

@@ -77,6 +77,7 @@ typedef struct {
 typedef struct {
   int kernel;
   const pel_buffer* buffers;
+  const int* waits;  // In a GPU's graph, the launches that must end before it starts, and then -1.
 } pel_launch;
 
 typedef struct {
