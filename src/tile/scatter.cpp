@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/ordered.h"
@@ -11,16 +12,19 @@ using namespace ir;
 
 /// The entries that a thread looks through in one round, and those whose loads a block has in flight at once.
 constexpr int kScanned = 32;
-constexpr int kBatch = 8;
+constexpr int kBatch = 16;
 
-/// The row that an entry writes, as far as its low bits go. Null if that cannot be told outside a Map.
+/// The row that an entry writes, as far as its low bits go. Null if that cannot be told outside a Map, or if
+/// there may be more rows than 32 bits count.
 Node row_written(const Node& group) {
   const Nodes checks = find_all(group[0][0], Op::CheckIndex);
-  if (checks.size() != 1) return {};
+  if (checks.size() != 1 || checks[0][1].max() > INT32_MAX) return {};
   const Node row = cast(checks[0][0], DType::Int32);
   return is_signed(checks[0][0].dtype()) ? where(lt(checks[0][0], 0), row + cast(checks[0][1], DType::Int32), row)
                                          : row;
 }
+
+Node check_of(const Node& store) { return find_all(store[0], Op::CheckIndex).front(); }
 
 Node position_below(const Node& number, int limit) {
   return minimum(maximum(cast(number, DType::Index), 0), limit - 1);
@@ -60,6 +64,8 @@ class Emitter {
     const Node counts = shared_row(plan_.threads());
     const Node list = shared_row(length);
     const Node total = shared_row(1);
+    const int stride = std::min(length, 128);
+    const Node rows = shared_row(stride);
     builder_.loop(ceil_div(entry_[0], length), [&](const Node& round) {
       list_own_entries(row, round * length, counts, list, total);
       const Node listed = read(total, 0, 0);
@@ -68,20 +74,30 @@ class Emitter {
           builder_.when(lt(cast(first + part * size, DType::Int32), listed), [&] { body(first + part * size); });
         });
       };
+      const auto entry_at = [&](const Node& slot) {
+        const Node last = minimum(cast(slot, DType::Int32), listed - 1);
+        return round * length + position_below(read(list, 0, position_below(last, length)), length);
+      };
       // Most blocks own few entries, and so skip most of the list in long strides.
-      const int stride = std::min(length, 16 * kBatch);
       each_part(index(0), stride, length / stride, [&](const Node& start) {
+        const Layout each{.slots = {{1, 1, 1}, {1, stride / plan_.threads(), plan_.threads()}},
+                          .threads = {{1, plan_.threads(), 1}}};
+        builder_.map(each, [&](const Node& /*row*/, const Node& c) {
+          const Node writes = gate_of(store_) & lt(cast(start + c, DType::Int32), listed);
+          const Node checked = where(writes, cast(check_of(store_), DType::Int32), constant(DType::Int32, -1));
+          return write(rows, 0, c, at(checked, entry_at(start + c), index(0), {}));
+        });
+        builder_.barrier();
         each_part(start, kBatch, stride / kBatch, [&](const Node& first) {
           Nodes entries;
-          Nodes present;
+          Nodes written;
           for (int j = 0; j < kBatch; ++j) {
-            const Node slot = cast(first + j, DType::Int32);
-            entries.push_back(round * length +
-                              position_below(read(list, 0, position_below(minimum(slot, listed - 1), length)), length));
-            present.push_back(lt(slot, listed));
+            entries.push_back(entry_at(first + j));
+            written.push_back(read(rows, 0, simplify(first - start + j)));
           }
-          write_batch(entries, present);
+          write_batch(entries, written);
         });
+        builder_.barrier();
       });
       builder_.barrier();
     });
@@ -92,13 +108,20 @@ class Emitter {
     const int threads = plan_.threads();
     const Layout each{.threads = {{1, threads, 1}}};
     const Node zero = constant(DType::Int32, 0);
+    // Neighbouring threads load neighbouring entries, and pass them through the list to those that count them.
+    const auto spread = [](const Node& i) { return i / kScanned * kScanned + (i + i / kScanned) % kScanned; };
+    builder_.map({.slots = {{1, 1, 1}, {1, kScanned, threads}}, .threads = each.threads},
+                 [&](const Node& /*row*/, const Node& c) {
+                   const Node owner = place(row, {{entry_, first + c, Edge::Clamped}}) & (plan_.rows - 1);
+                   const Node is_own = lt(first + c, entry_[0]) & eq(owner, cast(builder_.block()[1], DType::Int32));
+                   return write(list, 0, spread(c), cast(is_own, DType::Int32));
+                 });
+    builder_.barrier();
     const Node words = builder_.tabulate(DType::UInt32, each, [&](const Node& /*row*/, const Node& c) {
       Node word = constant(DType::UInt32, 0);
       for (int bit = 0; bit < kScanned; ++bit) {
-        const Node i = first + c * kScanned + bit;
-        const Node owner = place(row, {{entry_, i, Edge::Clamped}}) & (plan_.rows - 1);
-        const Node is_own = lt(i, entry_[0]) & eq(owner, cast(builder_.block()[1], DType::Int32));
-        word = word | binary(Op::Shl, cast(is_own, DType::UInt32), constant(DType::UInt32, bit));
+        const Node is_own = cast(read(list, 0, spread(c * kScanned + bit)), DType::UInt32);
+        word = word | binary(Op::Shl, is_own, constant(DType::UInt32, bit));
       }
       return word;
     });
@@ -128,11 +151,14 @@ class Emitter {
 
   /// Loads for all entries first. One whose row an earlier one of the batch writes takes that from registers, so the
   /// entries of a frequent row wait for memory once a batch, and not once each.
-  void write_batch(const Nodes& entries, const Nodes& present) {
+  /// `rows` holds the row of each, or -1 if it writes none.
+  void write_batch(const Nodes& entries, const Nodes& rows) {
+    const Node check = check_of(store_);
     const Nodes loads = find_all(store_, Op::Load);
     std::vector<std::vector<std::pair<Node, Node>>> tiles(entries.size());
-    const auto loaded = [&](std::size_t j, const Node& c) {
-      NodeMap<Node> values;
+    const auto known = [&](std::size_t j, const Node& c) {
+      NodeMap<Node> values{{check, minimum(maximum(cast(rows[j], DType::Index), 0), maximum(check[1] - 1, 0))},
+                           {gate_of(store_), le(0, rows[j])}};
       for (const auto& [access, tile] : tiles[j])
         values.emplace(access, read(tile, 0, depends_on(access, column_) ? c : index(0)));
       return values;
@@ -141,25 +167,22 @@ class Emitter {
       for (std::size_t j = 0; j < entries.size(); ++j) {
         const Node tile = builder_.tabulate(
             access.dtype(), depends_on(access, column_) ? layout_ : layout_.reduced(1),
-            [&](const Node& /*row*/, const Node& c) { return at(access, entries[j], c, loaded(j, c)); });
+            [&](const Node& /*row*/, const Node& c) { return at(access, entries[j], c, known(j, c)); });
         tiles[j].emplace_back(access, tile);
       }
     }
     const auto old = std::ranges::find(loads, store_[0][0], [](const Node& access) { return access[0][0]; });
     Nodes results;
     for (std::size_t j = 0; j < entries.size(); ++j) {
-      const auto of = [&](const Node& x, std::size_t i, const Node& c) { return at(x, entries[i], c, loaded(i, c)); };
       results.push_back(builder_.tabulate(store_[1].dtype(), layout_, [&](const Node& /*row*/, const Node& c) {
-        NodeMap<Node> values = loaded(j, c);
-        for (std::size_t i = 0; i < j && old != loads.end(); ++i) {
-          const Node same = of(gate_of(store_), i, c) & eq(of(store_[0][1], i, c), of(store_[0][1], j, c));
-          values[*old] = where(same, read(results[i], 0, c), values[*old]);
-        }
+        NodeMap<Node> values = known(j, c);
+        for (std::size_t i = 0; i < j && old != loads.end(); ++i)
+          values[*old] = where(eq(rows[i], rows[j]), read(results[i], 0, c), values[*old]);
         return at(store_[1], entries[j], c, values);
       }));
       builder_.map(layout_, [&](const Node& /*row*/, const Node& c) {
-        const Node whole = of(store_, j, c);
-        return store(whole[0], read(results[j], 0, c), gate_of(whole) & present[j]);
+        const Node whole = at(store_, entries[j], c, known(j, c));
+        return store(whole[0], read(results[j], 0, c), gate_of(whole));
       });
     }
   }
