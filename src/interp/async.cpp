@@ -20,13 +20,13 @@ std::int64_t swizzled_lane(const Declared& local, std::int64_t at, int swizzle) 
   return (swizzled(local.start + at * local.element_bytes, swizzle) - local.start) / local.element_bytes;
 }
 
-/// Checks that a thread's own store to Local memory has passed a ProxyFence.
-void check_fenced(const Machine& machine, const Thread& thread, const Access& access, const Stamp& write) {
-  if (write.agent >= std::ssize(machine.threads)) return;
-  const int fence = machine.threads[write.agent].fence_agent;
-  if (fence != kNoAgent && (*access.knows)[fence] >= write.time) return;
+/// Checks that a thread's own access to Local memory has passed a ProxyFence.
+void check_fenced(const Machine& machine, const Thread& thread, const Access& access, const Stamp& own) {
+  if (own.agent >= std::ssize(machine.threads)) return;
+  const int fence = machine.threads[own.agent].fence_agent;
+  if (fence != kNoAgent && (*access.knows)[fence] >= own.time) return;
   machine.fault(Kind::Race, thread, machine.code.steps[access.stamp.step],
-                fmt::format("no proxy_fence lies between this and the store by {}", machine.describe(write)));
+                fmt::format("no proxy_fence lies between this and the access by {}", machine.describe(own)));
 }
 
 Value read_in_background(Machine& machine, const Thread& thread, const Access& access, const Declared& local,
@@ -34,6 +34,13 @@ Value read_in_background(Machine& machine, const Thread& thread, const Access& a
   const Value value = machine.read(thread, access, local, *thread.block, at);
   check_fenced(machine, thread, access, thread.block->local.last_write(local.start + at * local.element_bytes));
   return value;
+}
+
+void overwrite_in_background(Machine& machine, const Thread& thread, const Access& access, const Declared& local,
+                             Block& block, std::int64_t at, const Value& value) {
+  block.local.for_each_since_write(local.start + at * local.element_bytes,
+                                   [&](const Stamp& read) { check_fenced(machine, thread, access, read); });
+  machine.write(thread, access, local, block, at, value);
 }
 
 /// One box of a BulkLoad or BulkStore.
@@ -204,7 +211,8 @@ void bulk_load(Machine& machine, Thread& thread, const Step& step) {
     Machine::for_each_in_box(box.view, thread, std::span(step.sources).subspan(3), box.info.box_rows,
                              box.info.box_columns, [&](int row, int column, std::optional<std::int64_t> at) {
                                const Value value = at ? machine.read(thread, access, box.buffer, block, *at) : Value{};
-                               machine.write(thread, access, box.local, block, box.lane(row, column), value);
+                               overwrite_in_background(machine, thread, access, box.local, block, box.lane(row, column),
+                                                       value);
                              });
     block.must_outlive[signal.agent] = access.stamp;
     signal.missing_bytes -= std::int64_t{box.info.box_rows} * box.info.box_columns * box.buffer.element_bytes;

@@ -68,6 +68,10 @@ class Region {
   [[nodiscard]] std::uint64_t stores() const { return stores_; }
   /// Its time is 0 if the launch has not written that byte.
   [[nodiscard]] const Stamp& last_write(std::int64_t byte) const { return cells_[byte / granule_].write; }
+  /// Visits the latest accesses to a byte that follow its last write.
+  void for_each_since_write(std::int64_t byte, const auto& visit) const {
+    for (std::int32_t at = cells_[byte / granule_].since; at != kNone; at = links_[at].next) visit(links_[at].stamp);
+  }
 
   std::optional<Conflict> read(DType dtype, std::int64_t byte, const Access& access, Value& value);
   /// Several agents may write one value to an element at once, as threads that hold copies of a result do.

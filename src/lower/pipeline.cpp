@@ -1,6 +1,7 @@
 #include "lower/pipeline.h"
 
 #include <algorithm>
+#include <array>
 
 #include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
@@ -33,6 +34,7 @@ class Counter {
 struct Queue {
   int depth;
   int sharers;  ///< The blocks that copy into each other's stages, and so must all release a stage.
+  bool fed;     ///< No product reads it. So it has a producer of its own, and each subgroup releases it for itself.
   Node full;    ///< A signal for each stage.
   Node empty;
   Counter produced;
@@ -48,11 +50,17 @@ Nodes rolled(const Nodes& statements) {
     if (next.is(Op::For) && next[0][0].min() >= 0) {
       const Node step = next[0];
       const auto body_at = [&](const Node& at) { return simplify(substitute(next[1], {{step, at}})); };
-      int peeled = 0;
-      for (; !result.empty() && simplify(block_of({result.back()})) == body_at(index(-1 - peeled)); ++peeled)
-        result.pop_back();
-      const Node whole = range(static_cast<int>(step.number()), simplify(step[0] + peeled));
-      if (peeled > 0) next = next.with_sources({whole, body_at(whole - peeled)});
+      std::int64_t peeled = 0;
+      for (; !result.empty(); result.pop_back()) {
+        const Node& last = result.back();
+        const bool loops = last.is(Op::For) && last[0][0].is(Op::Const);
+        const std::int64_t steps = loops ? last[0][0].number() : 1;
+        const Node at = (loops ? last[0] : index(0)) - index(steps + peeled);
+        if (simplify(loops ? last[1] : block_of({last})) != body_at(at)) break;
+        peeled += steps;
+      }
+      const Node whole = range(static_cast<int>(step.number()), simplify(step[0] + index(peeled)));
+      if (peeled > 0) next = next.with_sources({whole, body_at(whole - index(peeled))});
     }
     result.push_back(next);
   }
@@ -61,9 +69,10 @@ Nodes rolled(const Nodes& statements) {
 
 class Roles {
  public:
-  Roles(const Node& grid, Storage& storage, int group_threads)
+  Roles(const Node& grid, Storage& storage, int group_threads, int subgroup)
       : info_(grid.as<GridInfo>()),
         group_threads_(group_threads),
+        subgroup_(subgroup),
         groups_(info_.threads / group_threads),
         thread_(thread_number(info_.threads + group_threads)),
         rings_(find_all(grid, Op::Ring)) {
@@ -71,10 +80,18 @@ class Roles {
     for (const Node& tile : find_all(grid, Op::Tile)) {
       if (tile.size() > 0) storage.of(tile);
     }
+    NodeSet multiplied;
+    for (const Node& product : find_all(grid, Op::Mma)) {
+      for (const Node& ring : find_all(product, Op::Ring)) multiplied.insert(ring);
+    }
+    threads_read_stages_ = std::ranges::any_of(find_all(grid, Op::Element), [&](const Node& element) {
+      return element[0].size() > 0 && multiplied.contains(element[0][0]);
+    });
     for (const Node& ring : rings_) {
       const int depth = ring.as<RingInfo>().depth;
       queues_.emplace(ring, Queue{depth,
                                   1,
+                                  !multiplied.contains(ring),
                                   storage.local(DType::UInt64, depth),
                                   storage.local(DType::UInt64, depth),
                                   {storage, depth},
@@ -89,21 +106,25 @@ class Roles {
 
   Node split(const Node& grid) {
     Nodes signals;
-    Nodes producer;
+    std::array<Nodes, 2> starts;
     Nodes consumers;
     for (const Node& ring : rings_) {
       const Queue& queue = queues_.at(ring);
+      const std::int64_t releasers = queue.fed ? info_.threads / subgroup_ : groups_ * queue.sharers;
       for (int stage = 0; stage < queue.depth; ++stage) {
         signals.push_back(statement(Op::SignalInit, {address(queue.full, stage)}, std::int64_t{1}));
-        signals.push_back(
-            statement(Op::SignalInit, {address(queue.empty, stage)}, std::int64_t{groups_} * queue.sharers));
+        signals.push_back(statement(Op::SignalInit, {address(queue.empty, stage)}, releasers));
       }
-      producer.push_back(queue.produced.start_at(0));
+      starts.at(queue.fed ? 1 : 0).push_back(queue.produced.start_at(0));
       consumers.insert(consumers.end(), {queue.consumed.start_at(-1), queue.released.start_at(0)});
     }
     signals.push_back(statement(Op::ProxyFence));
-    producer.push_back(producer_part(grid[0]));
-    producer = {only_if(eq(thread_, info_.threads), producer)};
+    Nodes producer;
+    for (const int fed : {0, 1}) {
+      if (starts.at(fed).empty()) continue;
+      producer.push_back(only_if(eq(thread_, info_.threads + fed * subgroup_),
+                                 {block_of(starts.at(fed)), producer_part(grid[0], fed != 0)}));
+    }
     if (groups_ > 1 && !find_all(grid, Op::Turn).empty())
       consumers.push_back(only_if(eq(group(), groups_ - 1), {pass_turn()}));
     consumers.push_back(consumer_part(grid[0]));
@@ -134,25 +155,27 @@ class Roles {
     const Queue& queue = queues_.at(step[0]);
     const Node full = address(queue.full, queue.produced.stage());
     std::int64_t bytes = 0;
-    Nodes copies;
+    NodeSet tiles;
+    NodeMap<Node> copies;
     for (const Node& copy : find_all(step[1], Op::CopyIn)) {
-      bytes += std::int64_t{copy[0].as<TileInfo>().layout.slot_count()} * size_of(copy[0].dtype());
-      copies.push_back(
-          copy.with_sources({copy[0].with_sources({step[0], queue.produced.stage()}), copy[1], copy[2], full}));
+      if (tiles.insert(copy[0]).second)
+        bytes += std::int64_t{copy[0].as<TileInfo>().layout.slot_count()} * size_of(copy[0].dtype());
+      copies.emplace(
+          copy, copy.with_sources({copy[0].with_sources({step[0], queue.produced.stage()}), copy[1], copy[2], full}));
     }
     // A fresh signal counts as having finished the phase before its first, so the first round does not wait.
     return block_of(
         {statement(Op::SignalWait, {address(queue.empty, queue.produced.stage()), queue.produced.parity() ^ 1}),
-         statement(Op::SignalExpect, {full}, bytes), block_of(copies), queue.produced.advance()});
+         statement(Op::SignalExpect, {full}, bytes), substitute(step[1], copies), queue.produced.advance()});
   }
 
-  [[nodiscard]] Node producer_part(const Node& body) const {
+  [[nodiscard]] Node producer_part(const Node& body, bool fed) const {
     const Node nothing = block_of({});
     const auto is_structure = [](const Node& node) {
       return node.is(Op::Block) || node.is(Op::For) || node.is(Op::If);
     };
     const auto visit = [&](const Node& node, Nodes sources) {
-      if (node.is(Op::Produce)) return produce(node);
+      if (node.is(Op::Produce)) return queues_.at(node[0]).fed == fed ? produce(node) : nothing;
       if (node.dtype() != DType::Void) return node;
       if (node.is(Op::Block)) {
         std::erase(sources, nothing);
@@ -165,11 +188,26 @@ class Roles {
   }
 
   [[nodiscard]] Node release(const Queue& queue) const {
-    const Node member = thread_ % group_threads_;
+    const Node member = thread_ % (queue.fed ? subgroup_ : group_threads_);
     Nodes sources{address(queue.empty, queue.released.stage())};
     if (queue.sharers > 1) sources.push_back(member);
-    return block_of(
-        {only_if(lt(member, queue.sharers), {statement(Op::SignalArrive, sources)}), queue.released.advance()});
+    Nodes steps;
+    if (queue.fed) steps = {statement(Op::ProxyFence), statement(Op::Barrier, {}, Scope::Subgroup)};
+    steps.insert(steps.end(), {only_if(lt(member, queue.sharers), {statement(Op::SignalArrive, sources)}),
+                               queue.released.advance()});
+    return block_of(steps);
+  }
+
+  /// A lone group waits for nobody, but its threads meet all the same: one of them releases a stage for all.
+  [[nodiscard]] Node take_turn(const Node& body) const {
+    Nodes steps;
+    if (threads_read_stages_) steps.push_back(statement(Op::ProxyFence));
+    if (groups_ == 1) {
+      steps.insert(steps.end(), {statement(Op::TeamSync, {index(1)}, std::int64_t{group_threads_}), body});
+    } else {
+      steps.insert(steps.end(), {turn(Op::TeamSync, group()), body, pass_turn()});
+    }
+    return block_of(steps);
   }
 
   [[nodiscard]] Node consumer_part(const Node& body) const {
@@ -177,11 +215,7 @@ class Roles {
       switch (node.op()) {
         case Op::Produce: return block_of({});
         case Op::Release: return release(queues_.at(node[0]));
-        case Op::Turn:
-          // A lone group waits for nobody, but its threads meet all the same: one of them releases a stage for all.
-          if (groups_ == 1)
-            return block_of({statement(Op::TeamSync, {index(1)}, std::int64_t{group_threads_}), sources[0]});
-          return block_of({turn(Op::TeamSync, group()), sources[0], pass_turn()});
+        case Op::Turn: return take_turn(sources[0]);
         case Op::Consume: {
           const Queue& queue = queues_.at(node[0]);
           const Counter& step = queue.consumed;
@@ -199,10 +233,13 @@ class Roles {
 
   GridInfo info_;
   int group_threads_;
+  int subgroup_;
   int groups_;
   Node thread_;
   Nodes rings_;
   NodeMap<Queue> queues_;
+  /// Of a ring that products read too. Without a fence, a load may still be under way when its stage is refilled.
+  bool threads_read_stages_ = false;
 };
 
 }  // namespace
@@ -210,7 +247,7 @@ class Roles {
 Node pipeline(const Node& grid, Storage& storage, const Target& target) {
   if (!find_all(grid, Op::CopyIn).empty()) {
     const auto row = std::ranges::find(target.matrix, MatrixScope::Group, &MatrixRow::scope);
-    return Roles(grid, storage, row->threads).split(grid);
+    return Roles(grid, storage, row->threads, target.subgroup).split(grid);
   }
   return run_ahead(grid, target);
 }

@@ -33,7 +33,10 @@ Node across_lanes(Op op, Node value) {
 class TileLowering {
  public:
   TileLowering(const Node& body, const Context& context)
-      : context_(context), storage_(context.storage), fragments_(body, context) {}
+      : context_(context), storage_(context.storage), fragments_(body, context) {
+    for (const Node& copy : find_all(body, Op::CopyOut))
+      widest_copy_ = std::max(widest_copy_, copy[0].as<TileInfo>().columns * size_of(copy[0].dtype()));
+  }
 
   Node lower(const Node& node, bool repeated) {
     // Background copies are issued among the products that follow them, so that the matrix unit does not idle
@@ -202,16 +205,15 @@ class TileLowering {
     const int row_bytes = info.columns * size_of(dtype);
     const int subgroups = info.layout.thread_count() / context_.target.subgroup;
     const int rows = info.rows / subgroups;
-    const int widest = context_.target.copy_engine.swizzle;
     if (!copies_) {
       copies_ = address(storage_.registers(DType::UInt32, 1), 0);
-      staging_ = storage_.local(DType::UInt8, std::int64_t{2} * info.rows * widest, widest);
+      staging_ = storage_.local(DType::UInt8, std::int64_t{2} * info.rows * widest_copy_, widest_copy_);
     }
     // Whatever its type, a subgroup's strip starts at the same byte, so only its own earlier copies can be in the way.
     const Node room = storage_.alias(staging_, dtype, row_bytes);
     const Node subgroup = context_.thread / context_.target.subgroup % subgroups;
     const Node start =
-        (cast(load(copies_) % 2, DType::Index) * subgroups + subgroup) * (rows * widest / size_of(dtype));
+        (cast(load(copies_) % 2, DType::Index) * subgroups + subgroup) * (rows * widest_copy_ / size_of(dtype));
     const Node stage = tile::make_map(info.layout, [&](const Node& r, const Node& c) {
       return store(address(room, start + r % rows * info.columns + c), tile::read(node[0], r, c));
     });
@@ -261,6 +263,7 @@ class TileLowering {
   int fetch_branches_ = 0;
   Node copies_;  ///< The address of the count of copies out.
   Node staging_;
+  int widest_copy_ = 0;  ///< The bytes of a row of the widest.
 };
 
 }  // namespace

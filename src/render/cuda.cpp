@@ -18,6 +18,19 @@ struct __align__(16) words4 { u32 w0, w1, w2, w3; };
 struct __align__(64) TensorMap { u64 opaque[16]; };
 template <class To, class From> __device__ __forceinline__ To bit_cast(From x) { return *reinterpret_cast<To*>(&x); })";
 
+/// After the shuffle the assembler knows that a warp shares its number, and keeps what follows from it, such as the
+/// descriptors of products, in uniform registers.
+constexpr std::string_view kStartOfRoles = R"(  const u32 local_start = __cvta_generic_to_shared(local);
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+)";
+constexpr int kWarp = 32;
+
+/// Whether a node divides the number of the thread by some whole warps.
+bool counts_warps(const Node& node) {
+  return node.is(Op::FloorDiv) && node[0].is(Op::Launch) && node[0].as<LaunchAxis>() == LaunchAxis::Thread &&
+         node[1].is(Op::Const) && node[1].number() > 0 && node[1].number() % kWarp == 0;
+}
+
 int bytes_of(Type type) { return size_of(type.dtype) * type.lanes; }
 
 bool touches_global_memory(const Node& node) {
@@ -69,8 +82,8 @@ class CudaPrinter final : public CudaGroupPrinter {
     return fmt::format(
         "{}\nextern \"C\" __global__ __launch_bounds__({}, 1){} void {}({}) {{\n"
         "  extern __shared__ __align__(1024) char local[];\n{}{}}}\n",
-        prelude(), program().threads, cluster, program().name, joined(parameters),
-        has_roles_ ? "  const u32 local_start = __cvta_generic_to_shared(local);\n" : "", instructions);
+        prelude(), program().threads, cluster, program().name, joined(parameters), has_roles_ ? kStartOfRoles : "",
+        instructions);
   }
 
  private:
@@ -95,6 +108,10 @@ class CudaPrinter final : public CudaGroupPrinter {
   bool print_special(const Node& node) override {
     if (position_++ == waits_at_ && overlaps_) effect(std::string(kWaitForEarlierLaunches));
     if (print_groups(node)) return true;
+    if (has_roles_ && counts_warps(node)) {
+      define(node, fmt::format("warp / {}", node[1].number() / kWarp));
+      return true;
+    }
     switch (node.op()) {
       case Op::Prefetch: return true;
       case Op::Launch:

@@ -109,7 +109,7 @@ Plan make_plan(const Chain& chain, const Operands& operands, const MatrixRow& ro
 }
 
 /// A block owns some rows and streams the positions past them. Its groups take turns at the matrix unit, so that one
-/// computes its weights while the products of another run.
+/// computes its weights while the products of another run. A turn takes the mixes of one step and the dots of the next.
 class Emitter {
  public:
   Emitter(const Chain& chain, Operands operands, const Plan& plan, const MatrixRow& row, const Target& target)
@@ -157,8 +157,21 @@ class Emitter {
     builder_.emit(Op::Consume, {owned_ring_});
     const auto [first, limit] = chain_.seen_by_any(batch_, first_row_, plan_.rows);
     const Node skipped = simplify(first / plan_.depth);
-    builder_.loop(maximum(ceil_div(limit, plan_.depth) - skipped, 0),
-                  [&](const Node& number) { step(simplify((skipped + number) * plan_.depth)); });
+    const auto start_of = [&](const Node& step) { return simplify((skipped + step) * plan_.depth); };
+    produce(start_of(index(0)));
+    in_turn([&] { start_dots(); });
+    find_weights(start_of(index(0)));
+    builder_.loop(maximum(ceil_div(limit, plan_.depth) - skipped - 1, 0), [&](const Node& before) {
+      produce(start_of(before + 1));
+      in_turn([&] {
+        start_mixes();
+        finish_mixes();
+        start_dots();
+      });
+      find_weights(start_of(before + 1));
+    });
+    in_turn([&] { start_mixes(); });
+    finish_mixes();
     builder_.emit(Op::Release, {owned_ring_});
 
     Results results;
@@ -180,30 +193,38 @@ class Emitter {
 
   void in_turn(const Builder::Body& body) { builder_.emit(Op::Turn, {builder_.capture(body)}); }
 
-  void step(const Node& start) {
+  void produce(const Node& start) {
     builder_.emit(Op::Produce, {ring_, builder_.capture([&] {
                                   copy_all(operands_.streamed, start);
                                   for (const auto& [access, source] : operands_.of_positions)
                                     copy(source, index(0), start);
                                 })});
+  }
+
+  void start_dots() {
     builder_.emit(Op::Consume, {ring_});
-    in_turn([&] {
-      for (std::size_t i = 0; i < dots_.size(); ++i) {
-        const Source& a = operands_.owned.list[operands_.dots[i].first];
-        const Source& b = operands_.streamed.list[operands_.dots[i].second];
-        builder_.emit(Op::Mma, {dots_[i], a.tile, b.tile, boolean(false)},
-                      MmaInfo{row_.name, plan_.rows, plan_.depth, a.columns});
-      }
-    });
+    for (std::size_t i = 0; i < dots_.size(); ++i) {
+      const Source& a = operands_.owned.list[operands_.dots[i].first];
+      const Source& b = operands_.streamed.list[operands_.dots[i].second];
+      builder_.emit(Op::Mma, {dots_[i], a.tile, b.tile, boolean(false)},
+                    MmaInfo{row_.name, plan_.rows, plan_.depth, a.columns});
+    }
+  }
+
+  void find_weights(const Node& start) {
     builder_.emit(Op::MmaWait, dots_, std::int64_t{0});
     weigh(builder_, chain_, weights_, known_, batch_, first_row_, start);
-    in_turn([&] {
-      for (std::size_t i = 0; i < outputs_.size(); ++i) {
-        builder_.emit(Op::Mma,
-                      {outputs_[i], weights_[i], operands_.streamed.list[operands_.mixes[i]].tile, boolean(true)},
-                      MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, false, true});
-      }
-    });
+  }
+
+  void start_mixes() {
+    for (std::size_t i = 0; i < outputs_.size(); ++i) {
+      builder_.emit(Op::Mma,
+                    {outputs_[i], weights_[i], operands_.streamed.list[operands_.mixes[i]].tile, boolean(true)},
+                    MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, false, true});
+    }
+  }
+
+  void finish_mixes() {
     Nodes busy = outputs_;
     busy.insert(busy.end(), weights_.begin(), weights_.end());
     builder_.emit(Op::MmaWait, busy, std::int64_t{0});

@@ -9,9 +9,9 @@
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/integer_product.h"
+#include "tile/segments.h"
 #include "tile/split.h"
 #include "tile/staging.h"
-#include "tile/view.h"
 
 namespace pellucid::tile {
 namespace {
@@ -94,7 +94,10 @@ std::optional<Tiled> contract(Contraction product, const Target& target, const P
   }
   const DType sum = product.result.dtype();
   const Contraction whole = shares_of(product).product;
-  const MatrixTypes types{storage_type(whole.a), storage_type(whole.b), destination_of(product)};
+  const std::optional<Segments> a = find_segments(whole.a, whole.batch, whole.m, whole.k, target.copy_engine);
+  const std::optional<Segments> b = find_segments(whole.b, whole.batch, whole.n, whole.k, target.copy_engine);
+  const MatrixTypes types{a ? a->dtype() : storage_type(whole.a), b ? b->dtype() : storage_type(whole.b),
+                          destination_of(product)};
   Decision decision{.site = "matrix",
                     .op = fmt::format("{} x {} in {}", name_of(types.a), name_of(types.b), name_of(sum)),
                     .because = "it is the target's best instruction for these types"};
@@ -111,16 +114,13 @@ std::optional<Tiled> contract(Contraction product, const Target& target, const P
                               : is_integer(arm->row.accumulator) && size_of(sum) <= size_of(arm->row.accumulator));
     return sums ? arm : std::nullopt;
   };
-  const auto reachable = [&](const Node& operand, const Node& side) {
-    return find_view(operand, product.batch, side, whole.k, target.copy_engine).has_value();
-  };
 
   std::optional<Tiled> tiled;
   std::optional<MatrixArm> arm = arm_for(Emission::KeptFragment);
   if (!arm) {
     decision.because = why_scalar(target, {types.a, types.b, sum == DType::Float64 ? sum : types.destination});
   } else if (arm->row.scope == MatrixScope::Group) {
-    if (reachable(whole.a, product.m) && reachable(whole.b, product.n)) {
+    if (a && b) {
       tiled = contract_resident(product, arm->row, target, planner);
     } else {
       give_up(arm->row, "the copy engine cannot reach an operand");

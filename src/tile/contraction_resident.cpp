@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <numeric>
 
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
 #include "tile/contraction.h"
 #include "tile/results.h"
+#include "tile/segments.h"
 #include "tile/split.h"
 #include "tile/staging.h"
 
@@ -21,7 +23,11 @@ constexpr int kRegistersBesidePiece = 200;
 constexpr int kMostEarlyRegisters = 32;
 /// A piece of an epilogue that takes about as long as a step of the next tile, and the steps that its loads need.
 constexpr int kPieceColumns = 32;
-constexpr int kStepsToLoad = 2;
+constexpr std::int64_t kStepsToLoad = 2;
+/// The steps that follow the last piece. They make a loop, into which the producer rolls those before.
+constexpr int kStepsLeft = 2;
+/// The shared memory that lowering takes for the signals of rings, and to align what follows them.
+constexpr int kSignalBytes = 1024;
 
 /// An epilogue that starts by rounding its sum to 16 bits, so that a tile's results can wait in half the registers.
 struct Rounded {
@@ -47,7 +53,10 @@ Plans alternatives(const Plans& ranked) {
   Plans plans = ranked;
   for (const Plan& base : ranked) {
     const Plans near =
-        vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}}, [](Plan&) { return true; });
+        vary(base, {{&Plan::band, {2, 4, 8, 16, 32}}, {&Plan::overlap, {0}}, {&Plan::fed, {0}}}, [](Plan& plan) {
+          plan.fed &= plan.overlap;
+          return true;
+        });
     plans.insert(plans.end(), near.begin(), near.end());
   }
   return plans;
@@ -55,7 +64,7 @@ Plans alternatives(const Plans& ranked) {
 
 /// One side of the product, and where a step of it is staged.
 struct Side {
-  StridedView view;
+  Segments segments;
   Node tile;
 };
 
@@ -82,7 +91,7 @@ class Emitter {
       const Position at = grid_.locate(unit, builder_.block()[1]);
       Epilogue epilogue = make_epilogue(product_.group, at, 0);
       epilogue.load_early(kTileRegisters - layout_.slot_count());
-      multiply_from(0, at);
+      multiply_between(index(0), steps(at), at);
       finish_sums();
       epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(sums_, r, c); }}});
     });
@@ -91,7 +100,9 @@ class Emitter {
 
   /// Each tile's results are rounded and held, and written a piece at a time while the unit multiplies the next tile.
   /// The first tile and the last epilogue have code of their own: under a branch, no register of a piece would die.
-  Node build_overlapped(const Rounded& rounded) {
+  Node build_overlapped(const Rounded& rounded, const std::optional<Feed::Shape>& fed) {
+    std::optional<Feed> feed;
+    if (fed) feed.emplace(builder_, *fed);
     const Node held = builder_.registers(rounded.value.dtype(), layout_);
     const Results results{{rounded.stand_in, [&](const Node& r, const Node& c) { return read(held, r, c); }}};
     const Node takers = simplify(maximum(clusters_, 1));
@@ -102,25 +113,28 @@ class Emitter {
     };
     const int held_registers = layout_.slot_count() / 2;
 
-    multiply_from(0, position(index(0)));
+    multiply_between(index(0), steps(position(index(0))), position(index(0)));
     hold(rounded.value, held, position(index(0)));
     builder_.loop(last, [&](const Node& round) {
       const Position next = position(round + 1);
-      Epilogue epilogue = make_epilogue(rounded.group, position(round), kPieceColumns);
-      const int certain = static_cast<int>(std::min<std::int64_t>(steps(next).min(), kStepsToLoad + epilogue.pieces()));
+      Epilogue epilogue = make_epilogue(rounded.group, position(round), feed ? feed->columns() : kPieceColumns);
+      const std::int64_t certain = std::max<std::int64_t>(steps(next).min() - kStepsLeft, 1);
       multiply(next, index(0));
-      const bool loads = epilogue.load_early(
-          std::min(kRegistersBesidePiece - layout_.slot_count() - held_registers, kMostEarlyRegisters));
-      const int first = loads ? std::min(kStepsToLoad, certain / 2) : 0;
-      const int end = std::min(certain, first + epilogue.pieces());
-      for (int step = 0; step < end; ++step) {
-        if (step > 0) multiply(next, index(step));
-        epilogue.write_up_to(epilogue.pieces() * (step + 1 - first) / (end - first), results);
+      if (feed) epilogue.load_from(*feed);
+      const bool loads =
+          !feed && epilogue.load_early(
+                       std::min(kRegistersBesidePiece - layout_.slot_count() - held_registers, kMostEarlyRegisters));
+      const std::int64_t first = loads ? std::min(kStepsToLoad, certain / 2) : 0;
+      std::int64_t done = 1;
+      for (int piece = 0; piece < epilogue.pieces(); ++piece) {
+        const std::int64_t due = 1 + first + piece * (certain - first) / epilogue.pieces();
+        multiply_between(index(std::exchange(done, due)), index(due), next);
+        epilogue.write_up_to(piece + 1, results);
       }
-      multiply_from(end, next);
+      multiply_between(index(done), steps(next), next);
       hold(rounded.value, held, next);
     });
-    Epilogue epilogue = make_epilogue(rounded.group, position(last), 0);
+    Epilogue epilogue = make_epilogue(rounded.group, position(last), feed ? feed->columns() : 0);
     epilogue.load_early(kTileRegisters - held_registers);
     epilogue.write(results);
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
@@ -135,9 +149,10 @@ class Emitter {
   [[nodiscard]] Place column_of(const Position& at) const { return corner(product_.n, at.column, plan_.columns); }
 
   Side make_side(const Node& value, const Node& range, int extent) {
-    const StridedView view = find_view(value, product_.batch, range, product_.k, target_.copy_engine).value();
-    const auto [rows, columns] = view.transposed ? std::pair(plan_.depth, extent) : std::pair(extent, plan_.depth);
-    return {view, swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_)};
+    const Segments segments = find_segments(value, product_.batch, range, product_.k, target_.copy_engine).value();
+    const auto [rows, columns] =
+        segments.transposed() ? std::pair(plan_.depth, extent) : std::pair(extent, plan_.depth);
+    return {segments, swizzled_tile(builder_, row_.operand, rows, columns, target_.copy_engine, ring_)};
   }
 
   Epilogue make_epilogue(const Node& group, const Position& at, int piece_columns) {
@@ -148,20 +163,19 @@ class Emitter {
     return simplify(maximum(ceil_div(place(shares_.length, at.batch), plan_.depth), 1));
   }
 
-  void multiply_from(int first, const Position& at) {
-    builder_.loop(steps(at) - first, [&](const Node& step) { multiply(at, simplify(step + first)); });
+  void multiply_between(const Node& first, const Node& end, const Position& at) {
+    builder_.loop(end - first, [&](const Node& step) { multiply(at, simplify(step + first)); });
   }
 
   void multiply(const Position& at, const Node& step) {
     const Node k_start = place(shares_.first, at.batch) + step * plan_.depth;
-    const auto stage = [&](const Side& side, const Node& start, std::int64_t sharers) {
-      return statement(Op::CopyIn, {side.tile, side.view.view, side.view.origin(at.batch, start, k_start)}, sharers);
-    };
-    builder_.emit(Op::Produce,
-                  {ring_, statement(Op::Block, {stage(a_, at.row, 1), stage(b_, at.column, plan_.cluster)})});
+    const Nodes copies{a_.segments.copy_in(a_.tile, at.batch, at.row, k_start, 1),
+                       b_.segments.copy_in(b_.tile, at.batch, at.column, k_start, plan_.cluster)};
+    builder_.emit(Op::Produce, {ring_, statement(Op::Block, copies)});
     builder_.emit(Op::Consume, {ring_});
-    builder_.emit(Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
-                  MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.view.transposed, b_.view.transposed});
+    builder_.emit(
+        Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
+        MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.segments.transposed(), b_.segments.transposed()});
     // One product stays in flight, so it is the stage before that has been read.
     builder_.emit(Op::MmaWait, {}, std::int64_t{1});
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
@@ -218,10 +232,23 @@ Tiled contract_resident(const Contraction& product, const MatrixRow& row, const 
   const Shares shares = shares_of(product);
   const std::optional<Rounded> rounded = find_rounding(shares.product);
   Plans plans = plans_for_groups(size, row, target);
-  for (Plan& plan : plans) plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
+  const Contraction& whole = shares.product;
+  const Segments b = find_segments(whole.b, whole.batch, whole.n, whole.k, target.copy_engine).value();
+  std::erase_if(plans, [&](const Plan& plan) { return !b.suit(plan.columns); });
+  const auto feed_for = [&](const Plan& plan) {
+    const std::int64_t stage = std::int64_t{plan.rows + plan.columns} * plan.depth * size_of(row.operand);
+    return Feed::fit(whole, rounded->group, plan.rows, std::gcd(kPieceColumns, plan.columns),
+                     target.local_bytes - kSignalBytes - plan.stages * stage, target.copy_engine);
+  };
+  for (Plan& plan : plans) {
+    plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
+    plan.fed = plan.overlap != 0 && feed_for(plan) ? 1 : 0;
+  }
   const Plan plan = planner.choose(plans.front(), [&] { return alternatives(plans); });
   Emitter emitter(shares, plan, row, target);
-  return {.grid = rounded && plan.overlap != 0 ? emitter.build_overlapped(*rounded) : emitter.build_in_turn(),
+  return {.grid = rounded && plan.overlap != 0
+                      ? emitter.build_overlapped(*rounded, plan.fed != 0 ? feed_for(plan) : std::nullopt)
+                      : emitter.build_in_turn(),
           .plan = plan};
 }
 

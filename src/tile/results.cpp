@@ -18,7 +18,8 @@ Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place 
       batch_(std::move(batch)),
       row_(std::move(row)),
       column_(std::move(column)),
-      strip_(layout) {
+      strip_(layout),
+      loads_(matrix_loads(group_, row_.range, column_.range)) {
   Nodes batch_ranges;
   for (const Place& each : batch_) batch_ranges.push_back(each.range);
   int widest = 1;
@@ -37,7 +38,7 @@ Epilogue::Epilogue(Builder& builder, Node group, Places batch, Place row, Place 
   if (!copied_.empty()) strip_ = layout.sliced(1, std::gcd(engine.swizzle / widest, layout.extent(1)));
   piece_ = piece_columns == 0 ? strip_ : strip_.sliced(1, std::gcd(piece_columns, strip_.extent(1)));
   // The assembler would put off a piece until its strip is copied, and then lack the registers for what it has loaded.
-  if (!matrix_loads().empty()) strip_ = piece_;
+  if (!loads_.empty()) strip_ = piece_;
   pieces_ = layout.extent(1) / piece_.extent(1);
 }
 
@@ -45,30 +46,23 @@ Node Epilogue::at(const Node& expression, const Node& r, const Node& c, const No
   return place(expression, batch_ + Places{row_.moved(r), column_.moved(c)}, values);
 }
 
-Nodes Epilogue::matrix_loads() const {
-  Nodes loads = toposort(group_, [](const Node& node) { return !node.is(Op::Load); });
-  std::erase_if(loads, [&](const Node& access) {
-    return !is_matrix_load(access, row_.range, column_.range) || size_of(access.dtype()) < 2;
-  });
-  return loads;
-}
-
 bool Epilogue::load_early(int registers) {
-  loads_ = matrix_loads();
   for (const Node& access : loads_) load_bytes_ += piece_.slot_count() * size_of(access.dtype());
   spare_bytes_ = 4 * registers;
-  if (load_bytes_ > spare_bytes_) loads_.clear();
+  if (load_bytes_ > spare_bytes_) load_bytes_ = 0;
   load_ahead();
-  return !loads_.empty();
+  return load_bytes_ != 0;
 }
 
 void Epilogue::load_ahead() {
-  for (; !loads_.empty() && std::ssize(loaded_) < pieces_ && spare_bytes_ >= load_bytes_; spare_bytes_ -= load_bytes_) {
+  for (; load_bytes_ != 0 && std::ssize(loaded_) < pieces_ && spare_bytes_ >= load_bytes_;
+       spare_bytes_ -= load_bytes_) {
     const int first = static_cast<int>(loaded_.size()) * piece_.extent(1);
-    Nodes& tiles = loaded_.emplace_back();
+    LoadedTiles& tiles = loaded_.emplace_back();
     for (const Node& access : loads_) {
-      tiles.push_back(builder_.tabulate(access.dtype(), piece_,
-                                        [&](const Node& r, const Node& c) { return at(access, r, c + first, {}); }));
+      tiles.emplace_back(access, builder_.tabulate(access.dtype(), piece_, [&](const Node& r, const Node& c) {
+        return at(access, r, c + first, {});
+      }));
     }
   }
 }
@@ -80,12 +74,15 @@ void Epilogue::write_piece(const Results& results) {
     strips_.clear();
     for (const auto& [stored, view] : copied_) strips_.push_back(builder_.registers(stored.dtype(), strip_));
   }
+  const LoadedTiles loaded = feed_ != nullptr ? feed_->take(piece_, batch_, row_.coordinate, column_.coordinate + first)
+                             : load_bytes_ != 0 ? loaded_[written_]
+                                                : LoadedTiles();
   const auto moved = [](const Node& c, int by) { return by == 0 ? c : c + by; };
   builder_.map(piece_, [&](const Node& r, const Node& c) {
     const Node column = moved(c, first);
     NodeMap<Node> values;
     for (const auto& [result, value] : results) values.emplace(result, value(r, column));
-    for (std::size_t i = 0; i < loads_.size(); ++i) values.emplace(loads_[i], read(loaded_[written_][i], r, c));
+    for (const auto& [access, tile] : loaded) values.emplace(access, read(tile, r, c));
     Nodes stores = at(statement(Op::Group, direct_), r, column, values).sources();
     for (std::size_t i = 0; i < copied_.size(); ++i)
       stores.push_back(tile::write(strips_[i], r, moved(c, within), at(copied_[i].first, r, column, values)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "pellucid/target/target.h"
+#include "tile/feed.h"
 #include "tile/view.h"
 
 namespace pellucid::tile {
@@ -20,6 +21,9 @@ class Epilogue {
   /// multiplies. From then on, each piece that is done makes room for the loads of later ones. False if there are none.
   bool load_early(int registers);
 
+  /// Takes each piece's loads from a feed of pieces that wide, which outlives it.
+  void load_from(const Feed& feed) { feed_ = &feed; }
+
   [[nodiscard]] int pieces() const { return pieces_; }
   /// Writes the pieces before `end` that are not yet written.
   void write_up_to(int end, const Results& results);
@@ -27,7 +31,6 @@ class Epilogue {
 
  private:
   [[nodiscard]] Node at(const Node& expression, const Node& r, const Node& c, const ir::NodeMap<Node>& values) const;
-  [[nodiscard]] Nodes matrix_loads() const;
   void load_ahead();
   void write_piece(const Results& results);
 
@@ -42,10 +45,11 @@ class Epilogue {
   int written_ = 0;
   Nodes direct_;
   std::vector<std::pair<Node, StridedView>> copied_;
-  Nodes strips_;               ///< The tiles of those, for the strip in progress.
-  Nodes loads_;                ///< Those that differ in each row and column.
-  std::vector<Nodes> loaded_;  ///< Their tiles, for each piece so far.
-  int load_bytes_ = 0;         ///< A thread's, for one piece.
+  Nodes strips_;  ///< The tiles of those, for the strip in progress.
+  Nodes loads_;   ///< Those that differ in each row and column.
+  const Feed* feed_ = nullptr;
+  std::vector<LoadedTiles> loaded_;  ///< For each piece that has been loaded ahead.
+  int load_bytes_ = 0;               ///< A thread's, for one piece, if they are loaded ahead.
   int spare_bytes_ = 0;
 };
 

@@ -36,6 +36,7 @@ enum class Slip : std::uint8_t {
   NoInitBarrier,
   NoInitFence,
   NoMmaFence,
+  NoLoadFence,
   NoLastMmaWait,
   NoStoreFence,
   NoTeamSync,
@@ -255,6 +256,7 @@ class HopperMatmul {
 
   Node consume() {
     const Node total = w_.registers(DType::Float32, 64);
+    const Node peeked = w_.registers(DType::BFloat16, 1);
     const ir::MmaInfo info{.instruction = "wgmma", .m = 64, .n = 128, .k = 16, .b_transposed = true, .b_panel = kBox};
     w_.loop(steps_, [&](const Node& step) {
       w_.add_unless(Slip::NoFullWait, Op::SignalWait,
@@ -267,6 +269,11 @@ class HopperMatmul {
                info);
       }
       w_.add(Op::MmaCommit);
+      // The thread that releases the stage to its own block also reads it.
+      w_.only_if(eq(member_, rank_), [&] {
+        w_.add(store(address(peeked, int32(0)), load(box(step, half_))));
+        w_.add_unless(Slip::NoLoadFence, Op::ProxyFence);
+      });
       w_.add(Op::MmaWait, {total}, std::int64_t{1});
       release(step - 1 + w_.when(Slip::EarlyRelease), le(1 - w_.when(Slip::EarlyRelease), step));
     });
@@ -348,6 +355,7 @@ TEST(HopperProgram, CatchesEachSlipOfThePipeline) {
       {Slip::NoInitBarrier, Kind::Race, Op::BulkLoad},
       {Slip::NoInitFence, Kind::Race, Op::BulkLoad},
       {Slip::NoMmaFence, Kind::Race, Op::MmaIssue},
+      {Slip::NoLoadFence, Kind::Race, Op::BulkLoad},
       {Slip::NoLastMmaWait, Kind::Race, Op::Load},
       {Slip::NoStoreFence, Kind::Race, Op::BulkStore},
       {Slip::NoTeamSync, Kind::Unwritten, Op::BulkStore},

@@ -177,7 +177,7 @@ enum class Op : std::uint8_t {
                ///< more than one block, to the same address and signal in each block of the cluster.
   BulkStore,   ///< (Local address, View, coordinates...). Copies one box out, as a group of its own.
   BulkWait,    ///< {groups}. Waits until at most that many of this thread's BulkStores still read their source.
-  ProxyFence,  ///< Makes this thread's stores to Local memory visible to copies and to matrix instructions.
+  ProxyFence,  ///< Orders this thread's loads and stores of Local memory before copies and matrix instructions.
   MmaFence,    ///< (Registers...). Orders this thread's accesses to them before the matrix instructions that follow.
   MmaIssue,    ///< (accumulator address, a address, b address, accumulate) {MmaInfo}. One matrix instruction.
   MmaCommit,   ///< Closes a group of MmaIssues.
