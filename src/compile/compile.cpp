@@ -13,7 +13,7 @@
 #include "pellucid/ir/build.h"
 #include "pellucid/spec/stages.h"
 #include "render/render.h"
-#include "schedule/arrange.h"
+#include "schedule/carried_sums.h"
 #include "schedule/order.h"
 #include "schedule/prepare.h"
 #include "schedule/recognize.h"
@@ -104,7 +104,8 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
   Target allowed = target;
   allowed.numerics = options.numerics;
   type_verify(tensor_spec(), outputs);
-  const schedule::Arranged arranged = schedule::arrange(schedule::recognize(outputs), allowed);
+  const schedule::Arranged arranged =
+      schedule::carry_sums(schedule::arrange(schedule::recognize(outputs), allowed), allowed);
   const schedule::Prepared prepared = schedule::prepare(arranged.outputs, allowed);
   note(options, "prepare", tensor_spec(), prepared.outputs);
   const schedule::Schedule schedule =
@@ -112,7 +113,8 @@ Compiled compile(const Node& outputs, const Target& target, const CompileOptions
 
   Compiled compiled{.symbols = find_all(outputs, Op::Symbol),
                     .requirements = requirements_of(outputs),
-                    .decisions = prepared.decisions};
+                    .decisions = arranged.decisions};
+  compiled.decisions.insert(compiled.decisions.end(), prepared.decisions.begin(), prepared.decisions.end());
   NodeMap<int> numbers;
   std::vector<const schedule::Step*> distinct;
   for (const schedule::Step& step : schedule.steps) {

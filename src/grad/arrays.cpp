@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "base/fail.h"
 #include "grad/collectives.h"
@@ -122,6 +123,36 @@ Node scan_gradient(const Node& node, const Node& seed) {
 }  // namespace
 
 Node filled_like(const Node& x, double value) { return spread(like(x, value), x); }
+
+Node sum_of_paddings(const Node& a, const Node& b) {
+  constexpr std::size_t kMostParts = 16;
+  if (!a.is(Op::Concat) || !b.is(Op::Concat) || a.number() != b.number() || a.dtype() != b.dtype() ||
+      a.shape() != b.shape() || a.size() + b.size() > kMostParts)
+    return {};
+  const auto axis = static_cast<int>(a.number());
+  std::multimap<std::int64_t, Node> given;  // By where they start.
+  for (const Node& padded : {a, b}) {
+    std::int64_t start = 0;
+    for (const Node& part : std::span(padded.sources()).subspan(1)) {
+      if (!part.shape()[axis].is(Op::Const)) return {};
+      if (part != filled_like(part, 0)) given.emplace(start, part);
+      start += part.shape()[axis].number();
+    }
+  }
+  Nodes parts;
+  std::int64_t end = 0;
+  const auto fill_up_to = [&](std::int64_t start) {
+    parts.push_back(ops::broadcast_to(kOp, like(a, 0), ops::with_extent(a.shape(), axis, index(start - end))));
+  };
+  for (const auto& [start, part] : given) {
+    if (start < end) return {};
+    fill_up_to(start);
+    parts.push_back(part);
+    end = start + part.shape()[axis].number();
+  }
+  fill_up_to(a.shape()[axis].number());
+  return ops::concat(kOp, parts, axis);
+}
 
 Nodes concat_gradients(const Node& node, const Node& seed) {
   const auto axis = static_cast<int>(node.number());

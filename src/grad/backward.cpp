@@ -96,7 +96,8 @@ class Backward {
   }
 
   static void add(Node& sum, const Node& term) {
-    sum = sum ? ops::convert(ops::widen(sum) + ops::widen(term), term.dtype()) : term;
+    const Node joined = sum ? sum_of_paddings(sum, term) : term;
+    sum = joined ? joined : ops::convert(ops::widen(sum) + ops::widen(term), term.dtype());
   }
 
   void contribute(Node node, Node gradient) {

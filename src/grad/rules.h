@@ -23,6 +23,9 @@ Node array_gradient(const Node& node, std::size_t source, const Node& seed);
 /// Those of all its sources at once, since each part starts where the one before it ends.
 Nodes concat_gradients(const Node& node, const Node& seed);
 
+/// The gradients of slices that lie apart along one axis, joined in place of added. Null for any others.
+Node sum_of_paddings(const Node& a, const Node& b);
+
 inline Node only_where(const Node& condition, const Node& x) { return ir::where(condition, x, ops::like(x, 0)); }
 
 /// `value` at each element of a tensor like `x`.

@@ -98,7 +98,8 @@ Node convert(const Node& x, DType dtype) {
     const ir::Scalar value = ir::scalar_of(x);
     return ir::constant(dtype, ir::compute(Op::Cast, dtype, x.dtype(), {&value, 1}));
   }
-  if (x.dtype() == DType::Float32 && is_half(dtype)) return {Op::Narrow, dtype, {x}};
+  if (x.dtype() == DType::Float32 && is_half(dtype))
+    return x.is(Op::Cast) && x[0].dtype() == dtype ? x[0] : Node(Op::Narrow, dtype, {x});
   return ir::cast(x, dtype);
 }
 

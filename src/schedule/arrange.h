@@ -1,5 +1,6 @@
 #pragma once
 
+#include "pellucid/base/decision.h"
 #include "pellucid/ir/graph.h"
 #include "pellucid/target/target.h"
 
@@ -8,6 +9,7 @@ namespace pellucid::schedule {
 struct Arranged {
   ir::Node outputs;
   ir::NodeMap<ir::Node> origin;  ///< For a tensor that was rewritten, the one in the given graph whose work it does.
+  std::vector<Decision> decisions;
 };
 
 /// Chooses the order in which the axes of tensors lie in memory. A convolution wants its channels innermost, and what

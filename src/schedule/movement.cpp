@@ -90,6 +90,12 @@ Node viewed_like(const Node& x, Node base) {
   return base;
 }
 
+Node narrow_form(const Node& x) {
+  const Node& base = under_views(x);
+  if (!base.is(Op::Cast) || size_of(base[0].dtype()) >= size_of(base.dtype())) return {};
+  return viewed_like(x, base[0]);
+}
+
 bool is_invertible(const Node& view) {
   return view.is(Op::Expand) ? view.shape() == view[0].shape() : !view.is(Op::Slice);
 }

@@ -13,6 +13,9 @@ const ir::Node& under_views(const ir::Node& x);
 /// `base` under the chain of views that `x` is. It has the shape of the tensor below those, and any type.
 ir::Node viewed_like(const ir::Node& x, ir::Node base);
 
+/// The same values as a view of a widened tensor before they were widened. Null for any other tensor.
+ir::Node narrow_form(const ir::Node& x);
+
 /// Whether a view holds each element of its source exactly once.
 bool is_invertible(const ir::Node& view);
 

@@ -55,6 +55,16 @@ std::int64_t shares_to_tally(const Node& sum, const Target& target) {
   return rows % shares == 0 && tile::suits_tallies(size, target) ? shares : 0;
 }
 
+/// The most shares of a reduction down wide columns whose blocks all run at once. A second wave would be part empty.
+std::int64_t shares_in_one_wave(const Node& node, const Target& target) {
+  constexpr std::int64_t kBlocksPerProcessor = 2;
+  const Node stored = narrow_form(node[0]) ? narrow_form(node[0]) : node[0];
+  const std::int64_t row_bytes = typical(product(node.shape())) * size_of(stored.dtype());
+  const std::int64_t block_bytes = std::int64_t{target.subgroup} * target.vector_bytes;
+  if (row_bytes < block_bytes) return INT64_MAX;
+  return std::max<std::int64_t>(kBlocksPerProcessor * target.processors / tile::divide_up(row_bytes, block_bytes), 4);
+}
+
 Node sum_of_shares(const Node& partial, const Nodes& shape, Prepared& notes) {
   notes.stored.insert(partial);
   notes.shares.insert(partial);
@@ -97,6 +107,8 @@ Node split_reduction(const Node& node, const Target& target, Prepared& notes) {
       return reshape(split_reduction(reduce(op, rows, {axes.front()}), target, notes), node.shape());
     }
     parts = std::max(std::gcd(parts, length), fewest);
+  } else if (side_by_side > 1 && target.max_threads > 1) {
+    parts = std::min(parts, shares_in_one_wave(node, target));
   }
 
   const Node share = simplify(ceil_div(x.shape()[axis], parts * granule(x, axis)) * granule(x, axis));
@@ -206,6 +218,20 @@ Node split_product(const Node& node, const Nodes& factors, const std::array<Axis
                              .instead_of = "one pass",
                              .because = "its tiles would leave processors idle"});
   return sum_of_shares(partial, node.shape(), notes);
+}
+
+Node slice_shares(const Node& view, Prepared& notes) {
+  const Node& sum = view[0].is(Op::Reshape) ? view[0][0] : view[0];
+  if (!sum.is(Op::Reduce) || !notes.shares.contains(sum[0]) || view.rank() == kMaxRank ||
+      notes.stored.contains(view[0]))
+    return view;
+  const Node& count = sum[0].shape()[0];
+  Ints steps = view.as<Ints>();
+  steps.insert(steps.begin(), 1);
+  const Node shares =
+      ops::slice(reshape(sum[0], spliced(view[0].shape(), 0, -1, {count})),
+                 spliced(view[1].sources(), 0, -1, {index(0)}), spliced(view.shape(), 0, -1, {count}), steps);
+  return reshape(reduce(Op::Add, shares, {0}), view.shape());
 }
 
 Node permute_shares(const Node& view, Prepared& notes) {

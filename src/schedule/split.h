@@ -19,6 +19,9 @@ ir::Node split_product(const ir::Node& node, const ir::Nodes& factors, const std
 /// order, and the kernel that adds the shares would have to transpose.
 ir::Node permute_shares(const ir::Node& view, Prepared& notes);
 
+/// A Slice of a split product, as the sum of those slices of its shares. So its user can add them.
+ir::Node slice_shares(const ir::Node& view, Prepared& notes);
+
 /// Splits the Output of an attention with one query: its keys are shared out among blocks.
 ir::Node split_keys(const ir::Node& call, const Target& target, Prepared& notes);
 

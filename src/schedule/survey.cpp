@@ -171,6 +171,12 @@ AxisSet varying_axes(const Node& node, const NodeMap<AxisSet>& known) {
   return axes;
 }
 
+void VaryingAxes::note(const Node& root) {
+  for (const Node& node : toposort(root, [&](const Node& node) { return !known_.contains(node); })) {
+    if (!known_.contains(node)) known_.emplace(node, varying_axes(node, known_));
+  }
+}
+
 bool is_contraction(const Node& node, const NodeMap<AxisSet>& varying) {
   if (!node.is(Op::Reduce) || node.as<ReduceInfo>().op != Op::Add || !node[0].is(Op::Mul)) return false;
   const AxisSet a = varying.at(node[0][0]);

@@ -20,6 +20,21 @@ bool is_free(const ir::Node& node);
 /// The axes along which a tensor is not a mere broadcast, given the same for its operands.
 AxisSet varying_axes(const ir::Node& node, const ir::NodeMap<AxisSet>& known);
 
+/// Those axes for the tensors of a graph that is still being built.
+class VaryingAxes {
+ public:
+  /// Learns them for a tensor, and for all that it is computed from.
+  void note(const ir::Node& root);
+  AxisSet of(const ir::Node& tensor) {
+    note(tensor);
+    return known_.at(tensor);
+  }
+  [[nodiscard]] const ir::NodeMap<AxisSet>& known() const { return known_; }
+
+ private:
+  ir::NodeMap<AxisSet> known_;
+};
+
 /// Whether a node is a sum of products in which each factor is reused enough to be worth tiles.
 bool is_contraction(const ir::Node& node, const ir::NodeMap<AxisSet>& varying);
 

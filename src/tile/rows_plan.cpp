@@ -164,6 +164,9 @@ bool settle_tallies(Plan& plan, const Rows& rows, const Target& target) {
 
 Plan plan_for_tallies(const Rows& rows, const Target& target, const Planner& planner) {
   Plan usual{.vector = rows.vector};
+  // So few threads gain more from loads that each cover whole lines than from fewer loads of the narrower types.
+  for (const Node& access : rows.reductions.empty() ? Nodes() : matrix_loads(rows))
+    usual.vector = std::min(usual.vector, target.vector_bytes / size_of(access.dtype()));
   const std::int64_t vectors = divide_up(rows.column[0].number(), usual.vector);
   if (rows.reductions.empty()) {
     usual.column_threads = power_of_two(vectors, 1, target.subgroup);
@@ -177,7 +180,7 @@ Plan plan_for_tallies(const Rows& rows, const Target& target, const Planner& pla
   settle(usual);
   return planner.choose(usual, [&] {
     return vary(usual,
-                {{&Plan::vector, {std::max(usual.vector / 2, 1)}},
+                {{&Plan::vector, {rows.vector, std::max(rows.vector / 2, 1)}},
                  {&Plan::column_threads, {2 * usual.column_threads, 4 * usual.column_threads}},
                  {&Plan::row_threads, {std::max(usual.row_threads / 2, 1), 2 * usual.row_threads}},
                  {&Plan::row_slots, {1, 2}}},

@@ -35,26 +35,6 @@ double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 3000 : 0);
 }
 
-std::int64_t share_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target) {
-  // The second launch, and the partial sums on their way in again, and out as far as products do not hide that.
-  constexpr double kLaunchCycles = 5000;
-  constexpr double kBytesPerCycle = 2000;
-  const auto cost = [&](const ProductSize& part) {
-    return cycles(plans_for_groups(part, row, target).front(), part, target);
-  };
-  std::int64_t best = size.k;
-  double least = 0.95 * cost(size);
-  for (std::int64_t parts = 2; parts <= std::min(kMostShares, size.k / kLeastShare); ++parts) {
-    const std::int64_t share = divide_up(size.k, parts * kShareUnit) * kShareUnit;
-    const std::int64_t stack = size.stack * divide_up(size.k, share);
-    const double overhead = kLaunchCycles + 6.0 * static_cast<double>(stack * size.m * size.n) / kBytesPerCycle;
-    if (overhead > least) break;
-    const double total = overhead + cost({stack, size.m, size.n, share});
-    if (total < least) std::tie(least, best) = std::pair(total, share);
-  }
-  return best;
-}
-
 }  // namespace
 
 ProductSize typical_size(const Contraction& product) {
@@ -89,9 +69,33 @@ Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Targ
   return ranked(plans, [&](const Plan& plan) { return cycles(plan, size, target); });
 }
 
+double cycles_of_pass(double bytes, const Target& target) {
+  constexpr double kLaunchCycles = 5000;
+  constexpr double kBytesPerCycle = 15.15;  // For each processor.
+  return kLaunchCycles + bytes / (kBytesPerCycle * target.processors);
+}
+
+Share cheapest_share(const ProductSize& size, const MatrixRow& row, const Target& target) {
+  const auto cost = [&](const ProductSize& part) {
+    return cycles(plans_for_groups(part, row, target).front(), part, target);
+  };
+  Share best{size.k, cost(size)};
+  double least = 0.95 * best.cycles;
+  for (std::int64_t parts = 2; parts <= std::min(kMostShares, size.k / kLeastShare); ++parts) {
+    const std::int64_t share = divide_up(size.k, parts * kShareUnit) * kShareUnit;
+    const std::int64_t stack = size.stack * divide_up(size.k, share);
+    // The partial sums on their way in again, and out as far as products do not hide that.
+    const double overhead = cycles_of_pass(6.0 * static_cast<double>(stack * size.m * size.n), target);
+    if (overhead > least) break;
+    const double total = overhead + cost({stack, size.m, size.n, share});
+    if (total < least) best = {share, least = total};
+  }
+  return best;
+}
+
 std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const Target& target) {
   if (target.max_threads == 1) return size.k;
-  if (row.scope == MatrixScope::Group) return share_for_groups(size, row, target);
+  if (row.scope == MatrixScope::Group) return cheapest_share(size, row, target).length;
   constexpr std::int64_t kTile = 128;
   constexpr std::int64_t kStep = 32;
   const std::int64_t tiles =

@@ -20,6 +20,16 @@ ProductSize typical_size(const Contraction& product);
 /// The plans for a row of group scope, best first.
 Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Target& target);
 
+/// The clock cycles of a launch that only moves that many bytes, on a target with such rows.
+double cycles_of_pass(double bytes, const Target& target);
+
+/// A length of the summed axis, and the clock cycles that a product takes on such a row if each block takes that much.
+struct Share {
+  std::int64_t length = 0;
+  double cycles = 0;
+};
+Share cheapest_share(const ProductSize& size, const MatrixRow& row, const Target& target);
+
 /// How much of the summed axis one block should take: all of it, unless that leaves processors idle. A share divides
 /// the axis, except on a row of group scope.
 std::int64_t share_of_sum(const ProductSize& size, const MatrixRow& row, const Target& target);

@@ -117,6 +117,22 @@ TEST(Fusion, SmallTemporariesDivideTheMemoryOfALargeOne) {
   EXPECT_EQ(scratch_bytes(compiled({next(second, 64)})), 32 * (512 + 64) * 4);
 }
 
+TEST(Fusion, ATemporaryNamesAllRegionsThatItLiesIn) {
+  Node x = input(0, kF32, {32, 64});
+  for (int slot = 1; const int width : {512, 64, 96, 128, 64, 64})
+    x = ops::matmul(x, input(slot++, kF32, {x.shape()[1], width}));
+  const Compiled result = compiled({x});
+  int most = 0;
+  for (const PlannedBuffer& buffer : result.buffers) {
+    if (buffer.kind != PlannedBuffer::Kind::Temporary) continue;
+    std::int64_t room = 0;
+    for (int i = 0; i < buffer.regions; ++i) room += result.scratch_bytes.at(buffer.index + i).number();
+    EXPECT_GE(room, 4 * buffer.elements.number());
+    most = std::max(most, buffer.regions);
+  }
+  EXPECT_GT(most, 1);
+}
+
 TEST(Fusion, ALongChainIsCutIntoFewDistinctKernels) {
   Node x = input(0, kF32, {1});
   for (int i = 0; i < 20000; ++i) x = x + 1;
@@ -162,6 +178,17 @@ TEST(Hopper, UnalignedOperandsAreCopiedAndStillReachTheMatrixUnit) {
   EXPECT_TRUE(decided(result, "matrix", "wgmma"));
 }
 
+TEST(Hopper, AJoinedOperandIsReadInPlaceIfItsPartsStartAtSteps) {
+  const auto product = [](int first) {
+    const Node a = ops::concat("test", {input(0, kBF16, {4096, first}), input(1, kBF16, {4096, 256 - first})}, 1);
+    return compiled({ops::matmul(a, input(2, kBF16, {256, 1024}))}, "sm_90a");
+  };
+  EXPECT_EQ(product(64).launches.size(), 1);
+  EXPECT_TRUE(decided(product(64), "matrix", "wgmma"));
+  EXPECT_EQ(product(72).launches.size(), 2);
+  EXPECT_TRUE(decided(product(72), "matrix", "wgmma"));
+}
+
 TEST(Hopper, ASizeThatMayBeZeroStillMergesWithItsNeighbours) {
   const Node x = input(0, kBF16, {4, symbol("n", 0, 512), 64});
   const Compiled result = compiled({ops::linear(x, input(1, kBF16, {128, 64}), {})}, "sm_90a");
@@ -198,6 +225,12 @@ std::vector<CudaCase> cuda_cases() {
        [] {
          return Nodes{
              gelu(ops::linear(input(0, kBF16, {16384, 768}), input(1, kBF16, {3072, 768}), input(2, kBF16, {3072})))};
+       },
+       pipeline},
+      {"LinearWithResidual",
+       [] {
+         const Node y = ops::linear(input(0, kBF16, {16384, 3072}), input(1, kBF16, {768, 3072}), {});
+         return Nodes{ops::widen(y) + input(2, kF32, {16384, 768})};
        },
        pipeline},
       {"Attention128", [=] { return attention(index(4096), 128, kBF16); }, pipeline},

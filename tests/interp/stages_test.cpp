@@ -30,6 +30,7 @@ struct Case {
   int processors = 0;           ///< Few of them give a small case the plan of a large one.
   std::string plan;             ///< A part of the plan that the case is there for.
   std::vector<MatrixRow> rows;  ///< Put before the target's own.
+  std::string chose;            ///< A part of a decision that the case is there for.
 };
 
 void PrintTo(const Case& test, std::ostream* out) { *out << test.name; }
@@ -112,6 +113,8 @@ TEST_P(Stages, AgreeWithTheTensorStage) {
     const auto check = [](std::string_view pass, const Node& root) { type_verify(ir::full_spec(), root, pass); };
     const Compiled compiled = compile(outputs, target, {.donated = test.donated, .after_pass = check});
     EXPECT_NE(compiled.kernels.back().plan.find(test.plan), std::string::npos) << compiled.kernels.back().plan;
+    const auto is_wanted = [&](const Decision& each) { return each.chose.find(test.chose) != std::string::npos; };
+    EXPECT_TRUE(test.chose.empty() || std::ranges::any_of(compiled.decisions, is_wanted));
     check_static_facts(compiled);
     const bool new_kernels = kernels.insert(compiled.kernels.front().kernel).second;
     for (const Stage stage : {Stage::Kernel, Stage::Tile, Stage::Program}) {
@@ -178,6 +181,13 @@ std::vector<Case> contraction_cases() {
     return narrow(matmul(input(0, {m, k}, dtype), input(1, {k, n}, dtype)), dtype);
   };
   const Node linear = matmul(input(0, {kRows, 72}, kBf16), transposed(input(1, {136, 72}, kBf16)));
+  const auto rounded = [&](Extent m, Extent k, Extent n) { return widen(product(m, k, n, kBf16)); };
+  const Node gated = rounded(264, 200, 72) * widen(input(2, {264, 72}, kBf16));
+  const auto joined = [](const Nodes& to, std::int64_t axis, const Node& a, const Node& b) {
+    return Node(Op::Concat, a.type(), {ir::tuple(to), a, b}, axis);
+  };
+  const Node deep = joined(shape({40, 200}), 1, input(0, {40, 128}, kBf16), input(1, {40, 72}, kBf16));
+  const Node wide = joined(shape({24, 328}), 1, input(1, {24, 256}, kBf16), input(2, {24, 72}, kBf16));
   return {
       {"matmul", {product(37, 29, 70, DType::Float32)}},
       {"matmul_float64", {product(kRows, 17, 33, DType::Float64)}},
@@ -193,6 +203,24 @@ std::vector<Case> contraction_cases() {
       {"matmul_int8", {product(40, 144, 48, DType::Int8)}, {"sm_80"}, {}, 0, "mma.sync"},
       {"matmul_in_clusters", {product(500, 328, 504, kBf16)}, {"sm_90a"}, {}, 2, "cluster=2"},
       {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
+      {"matmul_with_a_fed_residual", {rounded(264, 1288, 72) + input(2, {264, 72})}, {"sm_90a"}, {}, 1, "fed=1"},
+      {"matmul_with_two_fed_matrices", {narrow(gated + input(3, {264, 72}), kBf16)}, {"sm_90a"}, {}, 1, "fed=1"},
+      {"matmul_joined_along_the_sum",
+       {matmul(deep, input(2, {200, 48}, kBf16))},
+       {"sm_90a"},
+       {},
+       0,
+       "wgmma",
+       {},
+       "2 parts"},
+      {"matmul_joined_side_by_side",
+       {matmul(input(0, {40, 24}, kBf16), wide)},
+       {"sm_90a"},
+       {},
+       1,
+       "wgmma",
+       {},
+       "2 parts"},
       {"matmul_deep", {product(72, 392, 72, kBf16)}, {"sm_90a"}},
   };
 }
@@ -218,11 +246,14 @@ std::vector<Case> ordered_cases() {
   const auto scatter = [&](Op op) {
     return Node(Op::Scatter, x.type(), {x, input(1, {kRows}, DType::Int64), input(2, {kRows, 37})}, ir::ReduceInfo{op});
   };
+  const Node many(Op::Scatter, x.type(), {x, input(1, {2100}, DType::Int64), input(2, {2100, 37})},
+                  ir::ReduceInfo{Op::Store});
   return {
       {"scan", {Node(Op::Scan, DType::Float32, {input(0, {3, 700})}, ir::ReduceInfo{Op::Add})}},
       {"sort", {Node(Op::Sort, DType::Int64, {input(0, {2, kRows + 50}, DType::Int32)})}},
       {"scatter", {scatter(Op::Store)}},
       {"scatter_add", {scatter(Op::Add)}},
+      {"scatter_in_batches", {many}, {"sm_90a", "vulkan"}, {}, 1, "tile=4x"},
   };
 }
 

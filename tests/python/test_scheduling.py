@@ -213,3 +213,29 @@ def test_a_write_of_no_elements_keeps_the_order_of_the_launches_around_it(device
 
     x, rows = np.ones((8, 4096), np.float32), np.zeros(0, np.int64)
     np.testing.assert_array_equal(written(*on(device, [x, rows]), pel).numpy(), written(x, rows, np))
+
+
+def test_branches_that_share_their_scratch_memory_replay_to_the_same_values(gpu):
+    size = 24 if gpu.lower().startswith("interp") else 1024
+    x, *weights = drawn(*[(size, size)] * 7)
+
+    def branches(tanh, x, *weights):
+        return [tanh(tanh(x[: size >> i % 3] @ w / size) @ w) @ w for i, w in enumerate(weights)]
+
+    ours, arguments = pel.jit(lambda *x: branches(pel.tanh, *x)), on(gpu, [x, *weights])
+    wanted = branches(torch.tanh, x, *weights)
+    for results in [ours(*arguments) for _ in range(5)]:
+        for got, want in zip(results, wanted, strict=True):
+            assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "spans", [[(0, 2), (2, 5), (5, 9)], [(6, 8), (1, 3)], [(0, 4), (3, 9)], [(2, 4), (6, 7), (2, 4)], [(0, 1), (0, 9)]]
+)
+def test_the_gradients_of_slices_are_joined_only_if_they_lie_apart(gpu, spans):
+    (x,) = drawn((3, 9))
+
+    def loss(x, total):
+        return sum(total(x[:, start:end] ** 2) * (i + 1) for i, (start, end) in enumerate(spans))
+
+    assert_close(pel.grad(loss)(*on(gpu, [x]), pel.sum), torch.func.grad(loss)(x, torch.sum))
