@@ -13,8 +13,8 @@
 #include "pellucid/symbolic/simplify.h"
 #include "schedule/movement.h"
 #include "symbolic/coordinates.h"
-#include "tile/rows_plan.h"
 #include "tile/split.h"
+#include "tile/tally_plan.h"
 
 namespace pellucid::schedule {
 namespace {

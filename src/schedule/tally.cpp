@@ -7,7 +7,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
-#include "tile/rows_plan.h"
+#include "tile/tally_plan.h"
 
 namespace pellucid::schedule {
 namespace {
