@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -47,6 +48,15 @@ def test_what_once_failed(name: str) -> None:
     except pel.Error as error:
         pytest.skip(str(error))
     assert checking.check([Program.parse(text)], device) == [None]
+
+
+def test_writing_a_program_takes_little_memory() -> None:
+    tracemalloc.start()
+    try:
+        generate(601494)  # It tries a grid of 20000 by 20000.
+        assert tracemalloc.get_traced_memory()[1] < 2**30
+    finally:
+        tracemalloc.stop()
 
 
 def test_every_function_has_a_statement() -> None:

@@ -15,6 +15,8 @@ Extent = tuple[int, ...]  # Its value in each call.
 SMALL = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9)
 EDGES = (12, 15, 16, 16, 17, 24, 31, 32, 32, 33, 48, 63, 64, 64, 65, 96, 127, 128, 128, 129, 255, 256, 257)
 LONG = (511, 512, 1000, 1024, 1025, 2049, 4096, 4099, 20000)
+# The reference computes a result before `run` sees that it does not fit, so no statement may ask for more than this.
+MOST_TRIED = 2**25
 TYPES = {"f": FLOATS, "i": INTEGERS, "b": ("bool",)}
 
 
@@ -76,8 +78,16 @@ class Builder(random.Random):
     def size(self) -> Extent:
         return self.choice(list(self.sizes.values()))
 
+    def elements(self, shape: Sequence[Extent]) -> int:
+        return max(math.prod(x[call] or 1 for x in shape) for call in range(self.calls))
+
     def fits(self, shape: Sequence[Extent]) -> bool:
-        return all(math.prod(x[call] or 1 for x in shape) <= self.most_elements for call in range(self.calls))
+        return self.elements(shape) <= self.most_elements
+
+    def values(self, operand: Variable | str) -> list[np.ndarray]:
+        """Of a variable or a number, in each call."""
+        found = [names.get(str(operand), operand) for names in self.names]
+        return [x.wide if isinstance(x, reference.Value) else np.asarray(float(x)) for x in found]
 
     def spelled(self, extent: Extent) -> str:
         names = [name for name, values in self.sizes.items() if values == extent]

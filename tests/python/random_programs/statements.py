@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from random_programs.builder import Builder, Extent, Rejected, Variable, listed
+import numpy as np
+
+from random_programs.builder import MOST_TRIED, Builder, Extent, Rejected, Variable, listed
 from random_programs.program import FLOATS, INTEGERS, numpy_type
 
 Statement = Callable[[Builder], object]
@@ -52,8 +54,10 @@ def binary(g: Builder) -> None:
     x = g.pick(kinds)
     operands = g.sample([x, g.number(x) if g.chance(0.3) else g.partner(x, kinds)], 2)
     name = g.word(names)
-    if name == "logaddexp" and operands[0] == operands[1]:
-        raise Rejected  # It adds log(2) as its type holds it, which no radius covers.
+    # To equal numbers it adds log(2) as its type holds it. No radius covers that rounding where the sum cancels.
+    pairs = zip(*map(g.values, operands), strict=True) if name == "logaddexp" else ()
+    if any(((a == b) & (abs(a + np.log(2)) < 0.25)).any() for a, b in pairs):
+        raise Rejected
     g.let(f"xp.{name}({operands[0]}, {operands[1]})")
 
 
@@ -129,6 +133,7 @@ def movement(g: Builder) -> None:
     x = g.pick(rank=1)
     axis, other = g.axis(x), g.axis(x)
     widths = [(g.choice([0, 0, 1, 3]), g.choice([0, 0, 1, 2])) for _ in x.shape]
+    grid = f"xp.meshgrid({x}, {x})[1]" if g.elements(x.shape * 2) <= MOST_TRIED else f"xp.flip({x})"
     g.let(
         g.choice(
             [
@@ -143,7 +148,7 @@ def movement(g: Builder) -> None:
                 f"xp.tile({x}, {listed([g.choice([1, 1, 2, 3]) for _ in x.shape])})",
                 f"xp.repeat({x}, {g.randint(0, 3)}, axis={axis})",
                 *[f"xp.pad({x}, {widths}, value={g.number(x)})"] * 2,
-                f"xp.{g.word('tril triu')}({x}, k={g.randint(-2, 2)})" if x.rank > 1 else f"xp.meshgrid({x}, {x})[1]",
+                f"xp.{g.word('tril triu')}({x}, k={g.randint(-2, 2)})" if x.rank > 1 else grid,
                 f"xp.split({x}, 2, axis={axis})[{g.randint(0, 1)}]",
                 f"xp.unstack({x}, axis={axis})[-1]" if g.calls == 1 else f"xp.flip({x})",
             ]
@@ -294,6 +299,8 @@ def sized_by_data(g: Builder) -> None:
 def product(g: Builder) -> None:
     x = g.pick("fi", g.choice([1, 2, 2, 2]))
     inner, outer = x.shape[-1], g.size()
+    if g.elements([*x.shape, outer]) > MOST_TRIED:
+        raise Rejected
     form = g.randrange(10)
     if form < 4:
         batch = g.within(x.shape[:-2]) if g.chance(0.5) else []
