@@ -246,6 +246,10 @@ void Sum::add(double term, double term_radius) {
   total += term;
   magnitude += std::fabs(term);
   radius += term_radius;
+  if (std::isfinite(term)) {
+    rises += std::max(term, 0.0);
+    falls += std::max(-term, 0.0);
+  }
   whole = whole && term == std::floor(term);
 }
 
@@ -260,10 +264,15 @@ Value Sum::result(DType dtype, std::int64_t terms) const {
   const Format format = format_of(dtype);
   const Scalar centre = Scalar::of(total);
   if (!std::isfinite(radius)) return {centre, kUnknown};
-  if (!std::isfinite(total)) return {centre};
+  if (std::isnan(total)) return {centre};
   if (whole && radius == 0 && magnitude <= 2 / format.epsilon) return {centre};
   // A whole epsilon for each term, since matrix units truncate, and the term itself may be a rounded product.
   const double growth = std::expm1(static_cast<double>(terms) * format.epsilon);
+  if (std::isinf(total)) {
+    // In some order the finite terms may reach the other infinity, and the two make a NaN.
+    const double opposed = ((total > 0 ? falls : rises) + radius) * (1 + growth);
+    return {centre, opposed > format.greatest ? kUnknown : 0};
+  }
   const double error = radius + growth * (magnitude + radius + format.least_normal);
   return {centre, magnitude + error > format.greatest ? kUnknown : error};
 }

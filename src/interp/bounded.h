@@ -51,6 +51,8 @@ struct Sum {
   double total = 0;
   double magnitude = 0;  ///< The sum of the terms' absolute values.
   double radius = 0;     ///< The sum of their radii.
+  double rises = 0;      ///< The sum of the finite terms above zero.
+  double falls = 0;      ///< The same for the absolute values of those below.
   bool whole = true;     ///< Every term is an integer.
 
   void add(const Value& term) { add(term.real(), term.radius); }

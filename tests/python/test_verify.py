@@ -118,3 +118,13 @@ def test_a_large_tensor_is_sampled_where_it_lies(device: str) -> None:
     [check] = pel.verify(lambda x: pel.reshape(x * 2, (1200, 1001)).T, x, budget=1e4).kernels
     assert check.status == "right"
     assert 0 < check.compared < check.elements == 1200 * 1001
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("finite", [3e38, 1e38, -3e38])
+def test_a_sum_with_an_infinity_is_certain_unless_some_order_makes_a_nan(sign, finite):
+    terms = sign * np.array([finite, finite, -np.inf], np.float32)
+    with np.errstate(all="ignore"):
+        order_matters = np.isnan(terms[0] + terms[1] + terms[2])
+    [(_, _, _, radii)] = pel._core._oracle_results(pel.jit(pel.sum)._bind(pel.asarray(terms, device="interp")))
+    assert np.frombuffer(radii).tolist() == [np.inf if order_matters else 0]
