@@ -72,6 +72,11 @@ def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
+def tensordot(x: np.ndarray, y: np.ndarray, axes: int) -> np.ndarray:
+    """NumPy's own leaves out a factor that is a single zero, even beside an infinity."""
+    return np.einsum(x, list(range(x.ndim)), y, [x.ndim - axes + axis for axis in range(y.ndim)])
+
+
 NUMPY: dict[str, Callable[..., Any]] = {
     "argsort": argsort,
     "astype": astype,
@@ -81,6 +86,7 @@ NUMPY: dict[str, Callable[..., Any]] = {
     "put": put,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sort": lambda x, axis=-1, descending=False: np.take_along_axis(x, argsort(x, axis, descending), axis),
+    "tensordot": tensordot,
     "topk": topk,
 }
 

@@ -147,4 +147,24 @@ REGRESSIONS: dict[str, tuple[str, str]] = {
         v0 = nn.batch_norm(x0, None, None, None, None, True)
         return v0""",
     ),
+    "zero times infinity is NaN in an outer product": (
+        "interp",
+        """# lazy
+        x0 = data(262, "float32", (1, 64), "extreme")
+        x1 = data(443, "float32", (1,), "whole")
+        v0 = xp.tensordot(x0, x1, axes=0)
+        return v0""",
+    ),
+    "a tensor that is replaced whole passes back no NaN": (
+        "interp",
+        """# grad
+        x0 = data(966, "float32", (1, 36), "extreme")
+        x1 = data(2, "float32", (36, 1), "normal")
+        x2 = 0
+        x3 = data(412, "float32", (1,), "normal")
+        v0 = nn.attention(x1, xp.swapaxes(x0, 1, 0), x1)[-1::2]
+        v0[x2] = x3
+        v1 = xp.sum(v0)
+        return v1""",
+    ),
 }

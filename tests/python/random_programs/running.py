@@ -86,7 +86,9 @@ def oracle(program: Program, call: int) -> dict[str, Bounded]:
         return [results[name] for name in order]
 
     dynamic = {i: dims_of(program, name, 0) for i, name in enumerate(inputs)}
-    found = pel._core._oracle_results(pel.jit(function, dynamic=dynamic)._bind(*inputs.values()))
+    # Without jit an index is a constant. A write there may replace a whole tensor, which then passes back no gradient.
+    static = [i for i, x in enumerate(inputs.values()) if isinstance(x, int) and "jit" not in program.mode]
+    found = pel._core._oracle_results(pel.jit(function, dynamic=dynamic, static=static)._bind(*inputs.values()))
     return {
         name: Bounded(np.frombuffer(values, dtype.name).reshape(shape), np.frombuffer(radii).reshape(shape))
         for name, (dtype, shape, values, radii) in zip(order, found, strict=True)
