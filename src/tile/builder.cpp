@@ -156,12 +156,16 @@ void Builder::share_out(const Node& units, const std::function<void(const Node&)
        [&](const Node& round) { body(minimum(block_[0] + round * takers, units - 1)); });
 }
 
-void Builder::when(const Node& condition, const Body& body) {
+void Builder::when(const Node& condition, const Body& body, const Body& otherwise) {
   const Node test = simplify(condition);
   if (is_constant(test, 1)) {
     body();
   } else if (!is_constant(test, 0)) {
-    emit(Op::If, {test, capture(body)});
+    Nodes sources{test, capture(body)};
+    if (otherwise) sources.push_back(capture(otherwise));
+    emit(Op::If, std::move(sources));
+  } else if (otherwise) {
+    otherwise();
   }
 }
 

@@ -99,7 +99,7 @@ class Builder {
   void loop(const ir::Operand& extent, const std::function<void(const Node&)>& body);
   /// Deals `units` of work to the blocks along the grid's first axis, in turn.
   void share_out(const Node& units, const std::function<void(const Node&)>& body);
-  void when(const Node& condition, const Body& body);
+  void when(const Node& condition, const Body& body, const Body& otherwise = {});
 
   /// Covers [start, start + length) in pieces of `step`. Only the last may reach past the end, and gets `edge`.
   /// If that is Gated and `peel` is set, it gets code of its own, so that the others need no gates.

@@ -72,9 +72,11 @@ std::optional<Operands> find_operands(const Chain& chain, DType dtype, const Cop
   return found;
 }
 
+/// What a thread has for the tiles of running products, beside its addresses and the weights in progress.
+int sum_registers(const Plan& plan) { return plan.row_threads > 2 ? 128 : 192; }
+
 Plan make_plan(const Chain& chain, const Operands& operands, const MatrixRow& row, const Target& target,
                const Planner& planner) {
-  constexpr int kSumRegisters = 192;  // What is left of a thread's registers beside its weights and addresses.
   Plan plan{.form = Form::MatrixUnit,
             .instruction = row.name,
             .columns = operands.streamed.list[operands.mixes.front()].columns,
@@ -91,7 +93,7 @@ Plan make_plan(const Chain& chain, const Operands& operands, const MatrixRow& ro
                               other.row_slots * other.rows * operands.owned.row_bytes();
     const std::int64_t stages = room / (other.depth * (operands.streamed.row_bytes() + 4 * lines));
     other.stages = static_cast<int>(std::clamp<std::int64_t>(stages, 1, 4));
-    return stages >= 2 && sums(other) <= (other.row_threads > 2 ? kSumRegisters * 2 / 3 : kSumRegisters);
+    return stages >= 2 && sums(other) <= sum_registers(other);
   };
   // The next tile's own operands are loaded early, in a second slot, where there is room.
   plan.row_slots = operands.owned.row_bytes() <= 256 ? 2 : 1;
@@ -159,19 +161,24 @@ class Emitter {
     const Node skipped = simplify(first / plan_.depth);
     const auto start_of = [&](const Node& step) { return simplify((skipped + step) * plan_.depth); };
     produce(start_of(index(0)));
+    builder_.emit(Op::Consume, {ring_});
     in_turn([&] { start_dots(); });
     find_weights(start_of(index(0)));
     builder_.loop(maximum(ceil_div(limit, plan_.depth) - skipped - 1, 0), [&](const Node& before) {
       produce(start_of(before + 1));
       in_turn([&] {
         start_mixes();
-        finish_mixes();
+        builder_.emit(Op::Consume, {ring_});
+        if (!has_room_for_both()) finish_mixes(0);
         start_dots();
       });
+      if (has_room_for_both()) finish_mixes(std::ssize(dots_));
+      builder_.emit(Op::Release, {ring_});
       find_weights(start_of(before + 1));
     });
     in_turn([&] { start_mixes(); });
-    finish_mixes();
+    finish_mixes(0);
+    builder_.emit(Op::Release, {ring_});
     builder_.emit(Op::Release, {owned_ring_});
 
     Results results;
@@ -201,8 +208,15 @@ class Emitter {
                                 })});
   }
 
+  /// Whether the dots have room beside the weights of the step before. Then they keep the unit busy while a group
+  /// learns that its mixes are done. The assembler frees no register before a wait for all products, so it is all or
+  /// none.
+  [[nodiscard]] bool has_room_for_both() const {
+    const int mix = layout_of(outputs_.front()).slot_count() + square_.slot_count() / 2;
+    return std::ssize(outputs_) * mix + std::ssize(dots_) * square_.slot_count() <= sum_registers(plan_);
+  }
+
   void start_dots() {
-    builder_.emit(Op::Consume, {ring_});
     for (std::size_t i = 0; i < dots_.size(); ++i) {
       const Source& a = operands_.owned.list[operands_.dots[i].first];
       const Source& b = operands_.streamed.list[operands_.dots[i].second];
@@ -224,11 +238,10 @@ class Emitter {
     }
   }
 
-  void finish_mixes() {
+  void finish_mixes(std::int64_t running_dots) {
     Nodes busy = outputs_;
     busy.insert(busy.end(), weights_.begin(), weights_.end());
-    builder_.emit(Op::MmaWait, busy, std::int64_t{0});
-    builder_.emit(Op::Release, {ring_});
+    builder_.emit(Op::MmaWait, busy, running_dots);
   }
 
   const Chain& chain_;

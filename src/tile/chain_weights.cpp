@@ -36,25 +36,24 @@ Results hold_rows(Builder& builder, const Chain& chain, const Nodes& loads, cons
 void weigh(Builder& builder, const Chain& chain, const Nodes& weights, const Results& known, const Places& batch,
            const Node& first_row, const Node& start) {
   const Layout& square = layout_of(weights.front());
-  builder.map(square, [&](const Node& r, const Node& c) {
-    NodeMap<Node> values;
-    for (const auto& [node, value] : known) values.emplace(node, value(r, c));
-    const Places at = batch + Places{{chain.row, first_row + r}, {chain.position, start + c}};
-    Nodes stores;
-    for (const Chain::Mix& mix : chain.mixes) {
-      const Node& tile = weights[stores.size()];
-      stores.push_back(write(tile, r, c, cast(place(mix.weight, at, values), tile.dtype())));
-    }
-    return statement(Op::Group, stores);
-  });
+  const auto compute = [&](bool masks) {
+    builder.map(square, [&](const Node& r, const Node& c) {
+      NodeMap<Node> values;
+      for (const auto& [node, value] : known) values.emplace(node, value(r, c));
+      const Places at = batch + Places{{chain.row, first_row + r}, {chain.position, start + c}};
+      Nodes stores;
+      for (const Chain::Mix& mix : chain.mixes) {
+        const Node& tile = weights[stores.size()];
+        Node weight = place(mix.weight, at, values);
+        if (masks) weight = chain.masked(weight, batch, first_row + r, start + c);
+        stores.push_back(write(tile, r, c, cast(weight, tile.dtype())));
+      }
+      return statement(Op::Group, stores);
+    });
+  };
+  // In code of its own, a mask runs among the exponentials, and before the weights are packed in pairs.
   const auto [first, limit] = chain.seen_by_all(batch, first_row, square.extent(0));
-  builder.when(lt(start, first) | lt(limit, start + square.extent(1)), [&] {
-    for (const Node& tile : weights) {
-      builder.assign(tile, [&](const Node& r, const Node& c) {
-        return chain.masked(read(tile, r, c), batch, first_row + r, start + c);
-      });
-    }
-  });
+  builder.when(lt(start, first) | lt(limit, start + square.extent(1)), [&] { compute(true); }, [&] { compute(false); });
 }
 
 MapBody reader_of(const Node& tile) {

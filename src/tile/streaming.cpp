@@ -185,7 +185,7 @@ void write_statistics(Builder& builder, const Attention& attention, const Places
                       const Node& peak, const Node& total, double factor) {
   if (!attention.statistics) return;
   builder.map(layout_of(peak), [&](const Node& r, const Node& c) {
-    const Node highest = factor == 1 ? read(peak, r, c) : read(peak, r, c) / factor;
+    const Node highest = factor == 1 ? read(peak, r, c) : read(peak, r, c) * (1 / factor);
     return place(attention.statistics, batch + Places{query.moved(r + c)},
                  {{attention.peak, highest}, {attention.total, read(total, r, c)}});
   });
