@@ -80,18 +80,39 @@ class Emitter {
     held_ = std::move(tiles);
   }
 
+  /// The threads of a column pass their parts through shared memory to one of them. In a fold, each would add all.
   void store_tallies() {
+    if (tallies_.empty()) return;
+    const int parts = plan_.row_threads;
+    Nodes shared;
     for (std::size_t i = 0; i < tallies_.size(); ++i) {
-      const Tally& tally = rows_.tallies[i];
-      const Node totals = builder_.fold(tallies_[i], tally.op, 0);
-      const Node total = stand_in(0, totals.dtype());
-      over_columns([&](const Place& column) {
-        builder_.map(layout_.reduced(0), [&](const Node& /*row*/, const Node& c) {
-          return place(store(tally.address, total), builder_.places(rows_.batch) + Places{column.moved(c)},
-                       {{total, read(totals, 0, c)}});
-        });
+      shared.push_back(builder_.shared(tallies_[i].dtype(), parts, plan_.columns, row_major(parts, plan_.columns)));
+      builder_.map(layout_.sliced(0, parts), [&](const Node& r, const Node& c) {
+        Node part = read(tallies_[i], r, c);
+        for (int slot = 1; slot < plan_.row_slots; ++slot)
+          part = binary(rows_.tallies[i].op, part, read(tallies_[i], r + slot * parts, c));
+        return write(shared[i], r, c, part);
       });
     }
+    builder_.barrier();
+    const Layout each{
+        .slots = {{1, 1, 1}, {1, static_cast<int>(divide_up(plan_.columns, plan_.threads())), plan_.threads()}},
+        .threads = {{1, plan_.threads(), 1}}};
+    over_columns([&](const Place& column) {
+      builder_.map(each, [&](const Node& /*row*/, const Node& c) {
+        const Node own = minimum(c, plan_.columns - 1);
+        Nodes stores;
+        for (std::size_t i = 0; i < tallies_.size(); ++i) {
+          const Tally& tally = rows_.tallies[i];
+          Node total = read(shared[i], 0, own);
+          for (int part = 1; part < parts; ++part) total = binary(tally.op, total, read(shared[i], part, own));
+          const Node result = stand_in(0, total.dtype());
+          stores.push_back(place(store(tally.address, result, lt(c, plan_.columns)),
+                                 builder_.places(rows_.batch) + Places{column.moved(own)}, {{result, total}}));
+        }
+        return statement(Op::Group, stores);
+      });
+    });
   }
 
   /// The last axis runs down a band of rows, so that running blocks share pages of memory along both axes.
