@@ -2,6 +2,7 @@
 #include "interp/handlers.h"
 #include "interp/machine.h"
 #include "interp/reduction.h"
+#include "ir/copies.h"
 
 namespace pellucid::interp {
 namespace {
@@ -87,9 +88,10 @@ void copy_in(Machine& machine, Thread& thread, const Step& step) {
   const BoundView& view = machine.code.views[step.sources[1].array];
   const Declared& buffer = machine.code.arrays[view.array];
   const Access access = machine.access(thread, step);
-  Machine::for_each_in_box(view, thread, std::span(step.sources).subspan(2), tile.rows(), tile.columns(),
+  const ir::CopyInfo part = ir::info_of_copy(step.node);
+  Machine::for_each_in_box(view, thread, std::span(step.sources).subspan(2), tile.rows(), part.columns,
                            [&](int row, int column, std::optional<std::int64_t> at) {
-                             tile.write(row, column,
+                             tile.write(row, part.first_column + column,
                                         at ? machine.read(thread, access, buffer, *thread.block, *at) : Value{});
                            });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ir/copies.h"
 #include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
 #include "pellucid/symbolic/simplify.h"
@@ -100,7 +101,7 @@ class Roles {
     }
     for (const Node& copy : find_all(grid, Op::CopyIn)) {
       int& sharers = queues_.at(copy[0][0]).sharers;
-      sharers = std::max(sharers, static_cast<int>(copy.number()));
+      sharers = std::max(sharers, info_of_copy(copy).sharers);
     }
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ir/copies.h"
 #include "lower/fragments.h"
 #include "lower/prefetch.h"
 #include "pellucid/ir/build.h"
@@ -180,15 +181,15 @@ class TileLowering {
   /// A box for each panel. Blocks that share the tile copy a share of its rows each, to all of them.
   Node copy_in(const Node& node) {
     const auto& info = node[0].as<TileInfo>();
-    const int sharers = static_cast<int>(node.number());
+    const auto [sharers, first_column, columns] = info_of_copy(node);
     const int rows = info.rows / sharers;
     const int panel = info.layout.vector_width();
     const Node view = boxed(node[1], rows, panel, info.layout.swizzle);
     const Node first_row = context_.block % sharers * rows;
     Nodes copies;
-    for (int column = 0; column < info.columns; column += panel) {
-      const Node to = storage_.element(node[0], first_row, index(column));
-      copies.push_back(bulk(Op::BulkLoad, {to, view, node[3]}, node[2], first_row, column, node.argument()));
+    for (int column = 0; column < columns; column += panel) {
+      const Node to = storage_.element(node[0], first_row, index(first_column + column));
+      copies.push_back(bulk(Op::BulkLoad, {to, view, node[3]}, node[2], first_row, column, std::int64_t{sharers}));
     }
     return block_of(copies);
   }

@@ -62,7 +62,11 @@ struct Carrier {
   Matrix wide;
   Matrix summed;
   bool wide_first = false;  ///< Its axis comes first in the product.
+  bool adds_rows = false;   ///< The ones add rows to the result, and not columns.
 };
+
+/// The narrowest matrix that the copy engine reads.
+std::int64_t ones_for(DType dtype, const Target& target) { return target.copy_engine.alignment / size_of(dtype); }
 
 class Search {
  public:
@@ -118,26 +122,30 @@ class Search {
       return false;
     }
     const Node step = stride_of(wide->offset, wide->along(0));
-    const Carrier carrier{product, sum->second, *wide, *summed, kept[1] < kept[0]};
-    if ((step && is_constant(step, 1)) || !pays(carrier)) return false;
+    Carrier carrier{product, sum->second, *wide, *summed, kept[1] < kept[0]};
+    if ((step && is_constant(step, 1)) || !choose_side(carrier)) return false;
     found_.push_back(carrier);
     sums_.erase(summed->key());
     return true;
   }
 
-  [[nodiscard]] bool pays(const Carrier& carrier) const {
+  /// Gives the ones the cheaper side. False if they pay on neither.
+  bool choose_side(Carrier& carrier) const {
     const DType stored = carrier.summed.values.dtype();
     const MatrixRow* row = resolve_matrix(target_.matrix, carrier.wide.values.dtype(), stored, carrier.product.dtype());
     if (row == nullptr || row->scope != MatrixScope::Group) return false;
-    const auto cycles = [&](std::int64_t more) {
-      const tile::ProductSize size{1, carrier.wide.extent(1) + more, carrier.summed.extent(1),
-                                   carrier.summed.extent(0)};
+    const auto cycles = [&](bool rows, std::int64_t more) {
+      tile::ProductSize size{1, carrier.wide.extent(1) + more, carrier.summed.extent(1), carrier.summed.extent(0)};
+      if (!rows) std::swap(size.m, size.n);
       return tile::cheapest_share(size, *row, target_).cycles;
     };
+    const std::int64_t ones = ones_for(carrier.wide.values.dtype(), target_);
+    carrier.adds_rows = cycles(true, ones) <= cycles(false, ones);
     // The ones need a launch, and the product loses its epilogue.
     const double added =
         tile::cycles_of_pass(0, target_) + tile::cycles_of_pass(typical_bytes(carrier.product), target_);
-    return cycles(1) - cycles(0) + added < tile::cycles_of_pass(typical_bytes(carrier.summed.values), target_);
+    return cycles(carrier.adds_rows, ones) - cycles(true, 0) + added <
+           tile::cycles_of_pass(typical_bytes(carrier.summed.values), target_);
   }
 
   const Target& target_;
@@ -147,16 +155,16 @@ class Search {
   std::vector<Carrier> found_;
 };
 
-/// The product over operands that have been rewritten. The ones add rows to it, since tiles are lower than they are
-/// wide.
+/// The product over operands that have been rewritten.
 Node widened_product(const Carrier& carrier, const NodeMap<Node>& rewritten, const Target& target) {
   const auto operand = [&](const Matrix& x) { return viewed_like(x.values, rewritten.at(under_views(x.values))); };
   const Node wide = operand(carrier.wide);
   const Node& depth = wide.shape()[0];
-  const Node more = index(target.copy_engine.alignment / size_of(wide.dtype()));
+  const Node more = index(ones_for(wide.dtype(), target));
   const Node ones = stored(expand(reshape(constant(wide.dtype(), 1), {index(1), index(1)}), {depth, more}));
   const Node whole = tuple({depth, simplify(wide.shape()[1] + more)});
-  const Nodes factors{Node(Op::Concat, wide.type(), {whole, wide, ones}, std::int64_t{1}), operand(carrier.summed)};
+  Nodes factors{Node(Op::Concat, wide.type(), {whole, wide, ones}, std::int64_t{1}), operand(carrier.summed)};
+  if (!carrier.adds_rows) std::swap(factors[0], factors[1]);
   const Nodes shape{depth, factors[0].shape()[1], factors[1].shape()[1]};
   const auto spread = [&](const Node& x, const Nodes& own) {
     return expand(reshape(cast(x, carrier.product.dtype()), own), shape);
@@ -187,9 +195,10 @@ Arranged carry_sums(Arranged graph, const Target& target) {
       const Node both = widened_product(carrier, rewritten, target);
       result.origin.emplace(both, given(carrier.product));
       const Node width = carrier.wide.values.shape()[1];
-      now = node == carrier.sum
-                ? ops::slice_axis(both, 1, width, index(1))
-                : permute(ops::slice_axis(both, 1, index(0), width), carrier.wide_first ? Ints{} : Ints{0, 2, 1});
+      const int axis = carrier.adds_rows ? 1 : 2;
+      const Ints order = carrier.wide_first == carrier.adds_rows ? Ints{} : Ints{0, 2, 1};
+      now = node == carrier.sum ? ops::slice_axis(both, axis, width, index(1))
+                                : permute(ops::slice_axis(both, axis, index(0), width), order);
       now = reshape(now, node.shape());
     }
     if (now != given(node)) result.origin.emplace(now, given(node));

@@ -96,6 +96,31 @@ Node narrow_form(const Node& x) {
   return viewed_like(x, base[0]);
 }
 
+Node Converted::applied_to(Node x) const {
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) x = step->with_sources({x});
+  return x;
+}
+
+Converted under_conversions(const Node& x, const NodeSet& ends) {
+  Converted found{x};
+  for (Node& at = found.source; (at.is(Op::Cast) || at.is(Op::Narrow) || at.is(Op::Reshape)) && !ends.contains(at);
+       at = Node(at[0])) {
+    if (!at.is(Op::Reshape)) found.steps.push_back(at);
+  }
+  return found;
+}
+
+bool undoes(const Node& later, const Node& earlier) {
+  if (is_constant(product(later.shape()), 0)) return false;
+  Nodes at;
+  for (const Node& extent : later.shape()) at.push_back(range(static_cast<int>(at.size()), extent));
+  const Node between = reshape(earlier, later[0].shape());
+  Nodes from = source_coordinates(later, at);
+  if (between != earlier) from = source_coordinates(between, from);
+  return simplify(flatten(source_coordinates(earlier, from), earlier[0].shape())) ==
+         simplify(flatten(at, later.shape()));
+}
+
 bool is_invertible(const Node& view) {
   return view.is(Op::Expand) ? view.shape() == view[0].shape() : !view.is(Op::Slice);
 }

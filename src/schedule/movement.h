@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pellucid/ir/node.h"
+#include "pellucid/ir/graph.h"
 
 namespace pellucid::schedule {
 
@@ -15,6 +15,20 @@ ir::Node viewed_like(const ir::Node& x, ir::Node base);
 
 /// The same values as a view of a widened tensor before they were widened. Null for any other tensor.
 ir::Node narrow_form(const ir::Node& x);
+
+/// A tensor as the Casts and Narrows of another, with any Reshapes between them.
+struct Converted {
+  ir::Node source;
+  ir::Nodes steps;  ///< The last comes first.
+
+  [[nodiscard]] ir::Node applied_to(ir::Node x) const;
+};
+
+/// Looks no further than a tensor in `ends`.
+Converted under_conversions(const ir::Node& x, const ir::NodeSet& ends);
+
+/// Whether a Permute, applied to any reshape of an earlier one, puts the elements back in their order.
+bool undoes(const ir::Node& later, const ir::Node& earlier);
 
 /// Whether a view holds each element of its source exactly once.
 bool is_invertible(const ir::Node& view);

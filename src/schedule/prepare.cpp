@@ -52,12 +52,20 @@ class Preparer {
     if (is_laid_out(node)) laid_out_.insert(node[0]);
     if (node.is(Op::Call)) return ops::streamed_kind(node) ? attention(node) : node[0];
     if (node.is(Op::Concat)) return concat(node);
-    if (node.is(Op::Permute)) return permute_shares(node, result_);
+    if (node.is(Op::Permute)) return permute(node);
     if (node.is(Op::Slice)) return slice_shares(node, result_);
     if (!node.is(Op::Reduce)) return node;
     if (node.shape() == node[0].shape()) return node[0];
     if (laid_out_.contains(node[0])) return node;
     return is_contraction(node, axes_.known()) ? contraction(node) : split_reduction(node, target_, result_);
+  }
+
+  /// A gradient is often transposed, rounded and transposed back, and would be stored where it is rounded.
+  Node permute(const Node& node) {
+    const Converted inner = under_conversions(node[0], result_.stored);
+    const bool cancels = !inner.steps.empty() && inner.source.is(Op::Permute) &&
+                         !result_.stored.contains(inner.source) && undoes(node, inner.source);
+    return cancels ? inner.applied_to(reshape(inner.source[0], node.shape())) : permute_shares(node, result_);
   }
 
   Node concat(const Node& node) {

@@ -235,20 +235,17 @@ Node slice_shares(const Node& view, Prepared& notes) {
 }
 
 Node permute_shares(const Node& view, Prepared& notes) {
-  Nodes conversions;
-  Node sum = view[0];
-  for (; sum.is(Op::Cast) || sum.is(Op::Narrow) || sum.is(Op::Reshape); sum = Node(sum[0])) {
-    if (notes.stored.contains(sum)) return view;
-    if (!sum.is(Op::Reshape)) conversions.push_back(sum);
-  }
-  if (!sum.is(Op::Reduce) || view.rank() == kMaxRank || notes.shares.erase(sum[0]) == 0) return view;
+  const Converted converted = under_conversions(view[0], notes.stored);
+  const Node& sum = converted.source;
+  if (!sum.is(Op::Reduce)) return view;
+  // The other slices keep such shares in their order. Only a kernel without a sum transposes well.
+  if (sum[0].is(Op::Slice) && notes.shares.contains(under_views(sum[0]))) notes.stored.insert(view[0]);
+  if (view.rank() == kMaxRank || notes.shares.erase(sum[0]) == 0) return view;
   notes.stored.erase(sum[0]);
   Ints order{0};
   for (const std::int64_t axis : view.as<Ints>()) order.push_back(axis + 1);
   const Node partial = reshape(sum[0], spliced(view[0].shape(), 0, -1, {sum[0].shape()[0]}));
-  Node result = sum_of_shares(permute(partial, order), view.shape(), notes);
-  for (auto each = conversions.rbegin(); each != conversions.rend(); ++each) result = each->with_sources({result});
-  return result;
+  return converted.applied_to(sum_of_shares(permute(partial, order), view.shape(), notes));
 }
 
 }  // namespace pellucid::schedule

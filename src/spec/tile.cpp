@@ -28,6 +28,16 @@ bool copies(const Node& n, Space space) {
          n[0].dtype() == n[1][0].dtype() && n[2].size() == n[1][2].size();
 }
 
+bool names_panels(const Node& copy) {
+  const auto* part = argument<Ints>(copy);
+  if (part == nullptr || part->size() != 3) return false;
+  const auto& tile = copy[0].as<TileInfo>();
+  const auto [sharers, first, count] = std::array{(*part)[0], (*part)[1], (*part)[2]};
+  if (sharers < 1 || first < 0 || count < 1 || count > tile.columns - first) return false;
+  const int panel = tile.layout.vector_width();
+  return first % panel == 0 && (count % panel == 0 || first + count == tile.columns);
+}
+
 bool folds(const Node& n) {
   if (!is_void(n) || !is_reduction(n) || !takes(n, {is_tile, is_tile}) || n[0].dtype() != n[1].dtype()) return false;
   const Ints& axes = n.as<ReduceInfo>().axes;
@@ -85,7 +95,7 @@ Rules tile_rules() {
       require("a fold reduces one axis of a register tile", {Op::Fold}, folds),
       view_rule(),
       require("a copy in fills a shared tile from a view of its type", {Op::CopyIn},
-              [](const Node& n) { return copies(n, Space::Shared) && has_number(n, 1); }),
+              [](const Node& n) { return copies(n, Space::Shared) && (has_number(n, 1) || names_panels(n)); }),
       require("a copy out writes a register tile to a view of its type", {Op::CopyOut},
               [](const Node& n) { return copies(n, Space::Registers) && !sweeps_of(n[1]); }),
       require("fragments are unpacked into a register tile of their type and layout, or gathered", {Op::Unpack},

@@ -16,8 +16,9 @@ namespace {
 using namespace ir;
 
 /// What a thread of a matrix group has for sums and loaded values, beside its addresses, and beside those and a
-/// piece of an epilogue.
+/// piece of an epilogue. A third group leaves it fewer.
 constexpr int kTileRegisters = 192;
+constexpr int kTileRegistersOfThree = 120;
 constexpr int kRegistersBesidePiece = 200;
 /// The assembler starts on a piece as soon as it is loaded, so more pieces in flight would spill.
 constexpr int kMostEarlyRegisters = 32;
@@ -26,8 +27,6 @@ constexpr int kPieceColumns = 32;
 constexpr std::int64_t kStepsToLoad = 2;
 /// The steps that follow the last piece. They make a loop, into which the producer rolls those before.
 constexpr int kStepsLeft = 2;
-/// The shared memory that lowering takes for the signals of rings, and to align what follows them.
-constexpr int kSignalBytes = 1024;
 
 /// An epilogue that starts by rounding its sum to 16 bits, so that a tile's results can wait in half the registers.
 struct Rounded {
@@ -62,6 +61,15 @@ Plans alternatives(const Plans& ranked) {
   return plans;
 }
 
+/// The copy engine with strips as wide as there is room to stage, or none. Then results are stored from registers.
+CopyEngine engine_for_results(const Plan& plan, const Target& target) {
+  constexpr int kNarrowestStrip = 64;
+  for (CopyEngine engine = target.copy_engine; engine.swizzle >= kNarrowestStrip; engine.swizzle /= 2) {
+    if (plan.fed != 0 || copy_out_bytes(plan.rows, engine) <= room_beside_stages(plan, target)) return engine;
+  }
+  return {};
+}
+
 /// One side of the product, and where a step of it is staged.
 struct Side {
   Segments segments;
@@ -82,18 +90,20 @@ class Emitter {
         builder_({clusters_, index(plan.cluster)}),
         ring_(builder_.ring(plan.stages)),
         a_(make_side(product_.a, product_.m, plan.rows)),
-        b_(make_side(product_.b, product_.n, plan.columns)),
+        b_(make_side(product_.b, product_.n, summed_columns(plan))),
         layout_(accumulator_layout(row, plan.row_threads, plan.columns)),
-        sums_(builder_.registers(row.accumulator, layout_)) {}
+        sums_(builder_.registers(row.accumulator, accumulator_layout(row, plan.row_threads, summed_columns(plan)))) {}
 
   Node build_in_turn() {
     builder_.share_out(grid_.units, [&](const Node& unit) {
       const Position at = grid_.locate(unit, builder_.block()[1]);
       Epilogue epilogue = make_epilogue(product_.group, at, 0);
-      epilogue.load_early(kTileRegisters - layout_.slot_count());
+      epilogue.load_early((plan_.row_threads > 2 ? kTileRegistersOfThree : kTileRegisters) -
+                          layout_of(sums_).slot_count());
       multiply_between(index(0), steps(at), at);
       finish_sums();
       epilogue.write({{product_.result, [&](const Node& r, const Node& c) { return read(sums_, r, c); }}});
+      if (plan_.fringe != 0) builder_.when(eq(at.column, 0), [&] { write_fringe(at); });
     });
     return builder_.finish(product_.name(), plan_.threads(), plan_.cluster);
   }
@@ -156,7 +166,16 @@ class Emitter {
   }
 
   Epilogue make_epilogue(const Node& group, const Position& at, int piece_columns) {
-    return {builder_, group, at.batch, row_of(at), column_of(at), layout_, target_.copy_engine, piece_columns};
+    return {builder_,     group, at.batch, row_of(at), column_of(at), layout_, engine_for_results(plan_, target_),
+            piece_columns};
+  }
+
+  [[nodiscard]] Node fringe_start() const { return simplify(product_.n[0] - plan_.fringe); }
+
+  void write_fringe(const Position& at) {
+    write_results(builder_, product_.group, at.batch, row_of(at), {product_.n, fringe_start()},
+                  layout_.sliced(1, kFringeColumns), product_.result,
+                  [&](const Node& r, const Node& c) { return read(sums_, r, c + plan_.columns); }, {});
   }
 
   [[nodiscard]] Node steps(const Position& at) const {
@@ -169,13 +188,23 @@ class Emitter {
 
   void multiply(const Position& at, const Node& step) {
     const Node k_start = place(shares_.first, at.batch) + step * plan_.depth;
-    const Nodes copies{a_.segments.copy_in(a_.tile, at.batch, at.row, k_start, 1),
-                       b_.segments.copy_in(b_.tile, at.batch, at.column, k_start, plan_.cluster)};
+    Nodes copies{a_.segments.copy_in(a_.tile, at.batch, at.row, k_start, std::int64_t{1})};
+    const auto copy_b = [&](const Node& column, const Argument& how) {
+      copies.push_back(b_.segments.copy_in(b_.tile, at.batch, column, k_start, how));
+    };
+    if (plan_.fringe == 0) {
+      copy_b(at.column, std::int64_t{plan_.cluster});
+    } else {
+      copy_b(at.column, Ints{plan_.cluster, 0, plan_.columns});
+      // Tiles that do not store the fringe take zeros from past its end, or all blocks would read the same few lines.
+      copy_b(simplify(fringe_start() + minimum(at.column, kFringeColumns)),
+             Ints{plan_.cluster, plan_.columns, kFringeColumns});
+    }
     builder_.emit(Op::Produce, {ring_, statement(Op::Block, copies)});
     builder_.emit(Op::Consume, {ring_});
-    builder_.emit(
-        Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
-        MmaInfo{row_.name, plan_.rows, plan_.columns, plan_.depth, a_.segments.transposed(), b_.segments.transposed()});
+    builder_.emit(Op::Mma, {sums_, a_.tile, b_.tile, simplify(lt(0, step))},
+                  MmaInfo{row_.name, plan_.rows, summed_columns(plan_), plan_.depth, a_.segments.transposed(),
+                          b_.segments.transposed()});
     // One product stays in flight, so it is the stage before that has been read.
     builder_.emit(Op::MmaWait, {}, std::int64_t{1});
     builder_.when(lt(0, step), [&] { builder_.emit(Op::Release, {ring_}); });
@@ -234,14 +263,18 @@ Tiled contract_resident(const Contraction& product, const MatrixRow& row, const 
   Plans plans = plans_for_groups(size, row, target);
   const Contraction& whole = shares.product;
   const Segments b = find_segments(whole.b, whole.batch, whole.n, whole.k, target.copy_engine).value();
-  std::erase_if(plans, [&](const Plan& plan) { return !b.suit(plan.columns); });
+  const Segments a = find_segments(whole.a, whole.batch, whole.m, whole.k, target.copy_engine).value();
+  // A fringe is a panel of its own.
+  const bool takes_fringe = b.transposed() && whole.n[0].is(Op::Const);
+  std::erase_if(plans, [&](const Plan& plan) {
+    return !a.suit(plan.rows) || !b.suit(plan.columns) || (plan.fringe != 0 && !takes_fringe);
+  });
   const auto feed_for = [&](const Plan& plan) {
-    const std::int64_t stage = std::int64_t{plan.rows + plan.columns} * plan.depth * size_of(row.operand);
     return Feed::fit(whole, rounded->group, plan.rows, std::gcd(kPieceColumns, plan.columns),
-                     target.local_bytes - kSignalBytes - plan.stages * stage, target.copy_engine);
+                     room_beside_stages(plan, target), target.copy_engine);
   };
   for (Plan& plan : plans) {
-    plan.overlap = rounded && size.tiles(plan) > target.processors ? 1 : 0;
+    plan.overlap = rounded && can_overlap(plan) && size.tiles(plan) > target.processors ? 1 : 0;
     plan.fed = plan.overlap != 0 && feed_for(plan) ? 1 : 0;
   }
   const Plan plan = planner.choose(plans.front(), [&] { return alternatives(plans); });

@@ -54,17 +54,19 @@ bool Segments::suit(int extent) const {
 }
 
 Node Segments::copy_in(const Node& tile, const Places& batch, const Node& side, const Node& k,
-                       std::int64_t sharers) const {
+                       const Argument& how) const {
   const Node& at = along_sum ? k : side;
   Nodes copies;
   for (std::size_t i = 0; i < views.size(); ++i) {
     const Node within = i == 0 ? at : at - index(starts[i]);
     const Node origin = views[i].origin(batch, along_sum ? side : within, along_sum ? within : k);
-    const Node copy = statement(Op::CopyIn, {tile, views[i].view, origin}, sharers);
+    const Node copy = statement(Op::CopyIn, {tile, views[i].view, origin}, how);
     if (views.size() == 1) return copy;
     const Node after = i == 0 ? boolean(true) : le(0, within);
     const Node before = i + 1 == views.size() ? boolean(true) : lt(at, index(starts[i + 1]));
-    copies.push_back(statement(Op::If, {simplify(after & before), statement(Op::Block, {copy})}));
+    const Node holds = simplify(after & before);
+    if (is_constant(holds, 1)) return copy;
+    if (!is_constant(holds, 0)) copies.push_back(statement(Op::If, {holds, statement(Op::Block, {copy})}));
   }
   return statement(Op::Block, copies);
 }

@@ -21,9 +21,9 @@ struct Segments {
   [[nodiscard]] DType dtype() const { return views.front().view.dtype(); }
   /// Whether tiles of that extent across the sum each lie in one segment.
   [[nodiscard]] bool suit(int extent) const;
-  /// Copies the step with that corner into a tile, from the segment that holds it.
+  /// Copies the step with that corner into a tile, from the segment that holds it. `how` is the CopyIn's argument.
   [[nodiscard]] Node copy_in(const Node& tile, const Places& batch, const Node& side, const Node& k,
-                             std::int64_t sharers) const;
+                             const ir::Argument& how) const;
 };
 
 std::optional<Segments> find_segments(const Node& operand, const Nodes& batch, const Node& side, const Node& k,

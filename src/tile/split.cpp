@@ -25,17 +25,36 @@ double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   };
   // A lone group leaves the unit idle between its products.
   const double stall = plan.row_threads == 1 ? 1.25 : 1;
-  const double area = plan.rows * plan.columns;
+  const double area = plan.rows * summed_columns(plan);
   const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
-  const double loading = plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n);
+  const double loading =
+      plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n - plan.fringe);
   // Narrow tiles read `a` from shared memory more often for each product.
   const double step =
       plan.depth * std::max(stall * area / kProductsPerCycle * (1 + 16.0 / plan.columns), loading) + loaded / 16;
   const double tile = step * static_cast<double>(divide_up(size.k, plan.depth)) + area / 32 + 300;
-  return tile * static_cast<double>(divide_up(size.tiles(plan), target.processors)) + (plan.cluster > 1 ? 3000 : 0);
+  const auto rounds = static_cast<double>(divide_up(size.tiles(plan), target.processors));
+  // An epilogue that no products hide may well have a matrix to load.
+  const double exposed = can_overlap(plan) ? 0 : (rounds - 1) * area / 4;
+  return tile * rounds + exposed + (plan.cluster > 1 ? 3000 : 0);
+}
+
+/// A fourth stage gains more than room for the copies out does.
+Plan with_stages(Plan plan, const Target& target) {
+  for (plan.stages = 8; plan.stages > 1; --plan.stages) {
+    const int wanted = plan.stages > 4 ? copy_out_bytes(plan.rows, target.copy_engine) : 0;
+    if (room_beside_stages(plan, target) >= wanted) break;
+  }
+  return plan;
 }
 
 }  // namespace
+
+std::int64_t room_beside_stages(const Plan& plan, const Target& target) {
+  constexpr int kSignalBytes = 1024;  // Also to align what follows them.
+  const std::int64_t lines = plan.rows + round_up(summed_columns(plan), plan.depth);
+  return target.local_bytes - kSignalBytes - plan.stages * lines * target.copy_engine.swizzle;
+}
 
 ProductSize typical_size(const Contraction& product) {
   return {typical(ir::product(extents_of(product.batch))), typical(product.m[0]), typical(product.n[0]),
@@ -47,23 +66,28 @@ Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Targ
   // Where `b` stays in the cache anyway, a low band is through with its rows of `a` before results push them out.
   const int band = size.n * size.k * size_of(row.operand) <= target.l2_bytes / 2 ? 4 : 16;
   Plans plans;
-  for (const int groups : {2, 1}) {
-    for (int columns = row.max_n; columns >= panel; columns -= panel) {
-      for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
-        Plan plan{.form = Form::Resident,
-                  .instruction = row.name,
-                  .rows = groups * row.m,
-                  .columns = columns,
-                  .depth = panel,
-                  .row_threads = groups,
-                  .column_threads = row.threads,
-                  .cluster = cluster,
-                  .band = std::max(band / cluster, 1)};
-        const std::int64_t room = target.local_bytes - copy_out_bytes(plan.rows, target.copy_engine) - 1024;
-        plan.stages =
-            static_cast<int>(std::min<std::int64_t>(room / ((plan.rows + columns) * target.copy_engine.swizzle), 8));
-        plans.push_back(plan);
-      }
+  const auto offer = [&](int groups, int columns, int fringe) {
+    for (int cluster = 1; cluster <= target.max_cluster; cluster *= 2) {
+      const Plan plan{.form = Form::Resident,
+                      .instruction = row.name,
+                      .rows = groups * row.m,
+                      .columns = columns,
+                      .depth = panel,
+                      .row_threads = groups,
+                      .column_threads = row.threads,
+                      .cluster = cluster,
+                      .band = std::max(band / cluster, 1),
+                      .fringe = fringe};
+      plans.push_back(with_stages(plan, target));
+    }
+  };
+  for (const int groups : {2, 1, 3}) {
+    // The assembler wants an instruction's sums to fit in the registers that each thread starts with.
+    for (int columns = groups > 2 ? row.max_n - panel : row.max_n; columns >= panel; columns -= panel) {
+      offer(groups, columns, 0);
+      const auto rest = static_cast<int>(size.n % columns);
+      if (rest > 0 && rest <= kFringeColumns && columns < std::min<std::int64_t>(size.n, row.max_n))
+        offer(groups, columns, rest);
     }
   }
   return ranked(plans, [&](const Plan& plan) { return cycles(plan, size, target); });

@@ -11,9 +11,20 @@ struct ProductSize {
   std::int64_t k;
 
   [[nodiscard]] std::int64_t tiles(const Plan& plan) const {
-    return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster * divide_up(n, plan.columns);
+    return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster *
+           divide_up(n - plan.fringe, plan.columns);
   }
 };
+
+/// The columns that a fringe adds to a tile's sums: the fewest that an instruction can take more.
+inline constexpr int kFringeColumns = 8;
+inline int summed_columns(const Plan& plan) { return plan.columns + (plan.fringe != 0 ? kFringeColumns : 0); }
+
+/// Only two groups have the registers to hold a tile's results while they multiply the next.
+inline bool can_overlap(const Plan& plan) { return plan.row_threads <= 2 && plan.fringe == 0; }
+
+/// The shared memory that is left beside a plan's stages and their signals.
+std::int64_t room_beside_stages(const Plan& plan, const Target& target);
 
 ProductSize typical_size(const Contraction& product);
 

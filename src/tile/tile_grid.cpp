@@ -10,7 +10,7 @@ TileGrid::TileGrid(const Contraction& product, const Plan& plan)
     : batch(product.batch),
       plan(plan),
       rows(simplify(ceil_div(product.m[0], plan.rows * plan.cluster))),
-      columns(simplify(ceil_div(product.n[0], plan.columns))),
+      columns(simplify(ceil_div(product.n[0] - plan.fringe, plan.columns))),
       units(simplify(ir::product(extents_of(batch)) * rows * columns)) {}
 
 TileGrid::Position TileGrid::locate(const Node& unit, const Node& rank) const {

@@ -7,6 +7,7 @@
 #include "pellucid/symbolic/simplify.h"
 #include "symbolic/coordinates.h"
 #include "tile/axes.h"
+#include "tile/plan.h"
 
 namespace pellucid::tile {
 
@@ -63,8 +64,9 @@ std::optional<StridedView> find_view(const Node& access, const Nodes& batch, con
 }
 
 Node swizzled_tile(Builder& builder, DType dtype, int rows, int columns, const CopyEngine& engine, const Node& ring) {
-  return builder.shared(dtype, rows, columns, panels(rows, columns, engine.swizzle / size_of(dtype), engine.swizzle),
-                        ring);
+  const int panel = engine.swizzle / size_of(dtype);
+  const int whole = static_cast<int>(round_up(columns, panel));
+  return builder.shared(dtype, rows, columns, panels(rows, whole, panel, engine.swizzle), ring);
 }
 
 }  // namespace pellucid::tile

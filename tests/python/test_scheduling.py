@@ -1,5 +1,7 @@
 """Which launches a graph becomes on a GPU, and that they give PyTorch's values."""
 
+import re
+
 import numpy as np
 import pellucid as pel
 import pytest
@@ -108,6 +110,38 @@ def test_an_epilogue_runs_among_the_products_of_the_next_tile(gpu, depth, residu
     assert_close(got, F.relu(x.float() @ weight.float().mT + bias) + other * residual, 2**-7)
 
 
+@pytest.mark.parametrize(
+    ("widths", "columns", "pattern"),
+    [
+        ((264,), 264, "192x192x64.*band=4$"),
+        ((264,), 264, "192x128x64.*cluster=2 band=2$"),
+        ((200,), 200, "192x192x64.*band=4 fringe=8"),
+        ((136,), 131, "128x128x64.*cluster=2.*fringe=3"),
+        ((256, 8), 264, " tile=64x64x64.*fringe=8"),
+        ((768, 8), 776, "192x192x64.*fringe=8"),
+    ],
+)
+def test_three_groups_share_a_tile_and_a_fringe_needs_none(gpu, widths, columns, pattern):
+    if pel.device(gpu).target != "sm_90a":
+        pytest.skip("these plans need a copy engine")
+    shapes = [(200, 72), (200, columns), *((72, width) for width in widths)]
+    tensors = [x.round() for x in drawn(*shapes, dtype=torch.bfloat16)]
+
+    def layer(library, a, other, *parts):
+        return a @ library.concat(parts, axis=1)[:, :columns] + other
+
+    function, inputs = pel.jit(lambda *x: layer(pel, *x)), on(gpu, tensors)
+    pel._core._choose_plans(
+        function._bind(*inputs), lambda plans: next((plan for plan in plans if re.search(pattern, plan)), plans[0])
+    )
+    try:
+        got, launches, _ = launched(function, *inputs)
+    finally:
+        pel.clear_plans()
+    assert re.search(pattern, launches[-1].plan)
+    assert_close(got, layer(torch, *(x.float() for x in tensors)), 0)
+
+
 def test_the_blocks_of_a_scatter_each_find_their_own_entries(gpu):
     table, slope = drawn((50, 8), (2100, 8))
     ids = torch.arange(2100) ** 2 % 50 - torch.arange(2100) % 3 // 2 * 50
@@ -168,6 +202,19 @@ def test_the_gradient_of_a_tied_table_does_not_wait_for_the_first_layer(gpu):
     loss(table.requires_grad_(), first, second, ids, torch).backward()
     assert_close(got, table.grad)
     assert any("runs much later" in each.because for each in decisions)
+
+
+def test_a_transpose_that_is_rounded_and_turned_back_moves_nothing(gpu):
+    a, b = (x.round() for x in drawn((72, 64), (64, 80)))
+
+    def results(a, b):
+        product = pel.astype((a @ b).T, pel.float16).T
+        return pel.cumulative_sum(product, axis=1), product * product
+
+    got, launches, _ = launched(results, *on(gpu, [a, b]))
+    assert_close(got[0], (a @ b).cumsum(1), 0)
+    assert_close(got[1], (a @ b).half() ** 2, 0)
+    assert not any(each.kernel.startswith("transpose") for each in launches)
 
 
 def test_the_gradients_of_attention_store_no_scores(gpu):

@@ -151,6 +151,7 @@ const std::vector<Pair> kTile{
     {"fold (%column, %held) {reduce axes=[1]}", "fold (%column, %held) {reduce axes=[0]}"},
     {"view (%p, 0, [2, 3], [3, 1]) {view}", "view (%p, 0, [3, 2], [1, 3]) {view}"},
     {"copy_in (%staged, %view, [0, 0]) {1}", "copy_in (%held, %view, [0, 0]) {1}"},
+    {"copy_in (%staged, %view, [0, 0]) {[1, 0, 3]}", "copy_in (%staged, %view, [0, 0]) {[1, 1, 3]}"},
     {"copy_out (%held, %view, [0, 0])", "copy_out (%held, %view, [0])"},
     {"mma_wait (%held) {0}", "mma_wait (%register) {0}"},
     {"unpack (%held, %opaque)", "unpack (%opaque, %held)"},

@@ -116,7 +116,8 @@ enum class Op : std::uint8_t {
   Fold,     ///< (result Tile, source Tile) {ReduceInfo}. Reduces one axis of a register tile to extent 1.
   View,    ///< (Param, offset, extents, strides) {ViewInfo}. A strided array for the copy engine. The last stride is 1.
   CopyIn,  ///< (Tile, View, origin Tuple) {blocks of the cluster that copy the same tile}. Fills a shared tile from
-           ///< the view's last two axes, with zeros outside its extents.
+           ///< the view's last two axes, with zeros outside its extents. With {[those blocks, first, count]} it fills
+           ///< only those columns, which start a panel. Other copies of the same step must fill the rest.
   CopyOut,  ///< (Tile, View, origin Tuple). Writes a register tile to the view, except outside its extents.
   Mma,      ///< (accumulator Tile, a Tile, b Tile, accumulate) {MmaInfo}: accumulator = a b, plus itself if
             ///< `accumulate`. It may run in the background until an MmaWait.
