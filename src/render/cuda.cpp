@@ -168,7 +168,12 @@ class CudaPrinter final : public CudaGroupPrinter {
 
   bool print_native(const Node& node) {
     if (node.is(Op::Cast) && is_half(node.dtype())) {
-      instruction(node, fmt::format("cvt.rn.{}.f32", ptx_type(node.dtype())));
+      // Where a sum is rounded alone, or into the low half of a pair, the assembler serializes the products before it.
+      if (reads_sum(node[0])) {
+        define(node, rounded_pair(node.dtype(), "0.f", name(node[0])) + " >> 16");
+      } else {
+        instruction(node, fmt::format("cvt.rn.{}.f32", ptx_type(node.dtype())));
+      }
       unrounded_[name(node)] = name(node[0]);
       return true;
     }

@@ -105,7 +105,7 @@ bool CudaGroupPrinter::print_groups(const Node& node) {
       pin(node.sources());
       break;
     case Op::Load:
-      if (!sums_.contains(node[0][0])) return false;
+      if (!reads_sum(node)) return false;
       define(node, "");
       line(R"(asm volatile("mov.f32 %0, {};" : "=f"({}));)", sum_name(node[0], 0), name(node));
       break;

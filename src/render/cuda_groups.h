@@ -15,6 +15,8 @@ class CudaGroupPrinter : public CudaFragmentPrinter {
   /// Must see every instruction, and returns false for those that are not its own.
   bool print_groups(const Node& node);
 
+  [[nodiscard]] bool reads_sum(const Node& node) const { return node.is(ir::Op::Load) && sums_.contains(node[0][0]); }
+
   /// PTX that the compiler keeps in order with all else of its kind.
   void effect(const std::string& text, const Strings& inputs = {});
   static std::string input(const std::string& value) { return fmt::format(R"("r"((u32)({})))", value); }

@@ -233,6 +233,12 @@ std::vector<CudaCase> cuda_cases() {
          return Nodes{ops::widen(y) + input(2, kF32, {16384, 768})};
        },
        pipeline},
+      {"LinearOfOddWidth",
+       [] { return Nodes{ops::linear(input(0, kBF16, {271, 224}), input(1, kBF16, {65, 224}), {})}; },
+       {"wgmma"}},
+      {"ProductWithAFringe",
+       [] { return Nodes{ops::matmul(input(0, kBF16, {6144, 4096}), input(1, kBF16, {4096, 776}))}; },
+       {"m64n200k16"}},
       {"Attention128", [=] { return attention(index(4096), 128, kBF16); }, pipeline},
       {"Attention64", [=] { return attention(index(4096), 64, kBF16); }, pipeline},
       {"AttentionOfAnyLength", [=] { return attention(symbol("length", 0, 8192), 128, kBF16); }, pipeline},
