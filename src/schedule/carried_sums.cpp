@@ -136,7 +136,7 @@ class Search {
     if (row == nullptr || row->scope != MatrixScope::Group) return false;
     const auto cycles = [&](bool rows, std::int64_t more) {
       tile::ProductSize size{1, carrier.wide.extent(1) + more, carrier.summed.extent(1), carrier.summed.extent(0)};
-      if (!rows) std::swap(size.m, size.n);
+      if (!rows) size = {1, size.n, size.m, size.k, true};
       return tile::cheapest_share(size, *row, target_).cycles;
     };
     const std::int64_t ones = ones_for(carrier.wide.values.dtype(), target_);

@@ -187,7 +187,7 @@ Node split_product(const Node& node, const Nodes& factors, const std::array<Axis
   if (row == nullptr || !depth.is(Op::Const) || last - first >= std::ssize(axes) || node.rank() == kMaxRank)
     return node;
 
-  tile::ProductSize size{1, 1, 1, depth.number()};
+  tile::ProductSize size{1, 1, 1, depth.number(), under_views(factors[1]).is(Op::Concat)};
   for (int axis = 0; axis < node.rank(); ++axis) {
     const bool in_a = (varying[0] >> axis & 1) != 0;
     const bool in_b = (varying[1] >> axis & 1) != 0;

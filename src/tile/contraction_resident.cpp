@@ -257,18 +257,16 @@ class Emitter {
 
 Tiled contract_resident(const Contraction& product, const MatrixRow& row, const Target& target,
                         const Planner& planner) {
-  const ProductSize size = typical_size(product);
   const Shares shares = shares_of(product);
   const std::optional<Rounded> rounded = find_rounding(shares.product);
-  Plans plans = plans_for_groups(size, row, target);
   const Contraction& whole = shares.product;
-  const Segments b = find_segments(whole.b, whole.batch, whole.n, whole.k, target.copy_engine).value();
   const Segments a = find_segments(whole.a, whole.batch, whole.m, whole.k, target.copy_engine).value();
+  const Segments b = find_segments(whole.b, whole.batch, whole.n, whole.k, target.copy_engine).value();
+  ProductSize size = typical_size(product);
   // A fringe is a panel of its own.
-  const bool takes_fringe = b.transposed() && whole.n[0].is(Op::Const);
-  std::erase_if(plans, [&](const Plan& plan) {
-    return !a.suit(plan.rows) || !b.suit(plan.columns) || (plan.fringe != 0 && !takes_fringe);
-  });
+  size.joined = b.transposed() && !b.along_sum && b.starts.size() > 1 && size.n - b.starts.back() <= kFringeColumns;
+  Plans plans = plans_for_groups(size, row, target);
+  std::erase_if(plans, [&](const Plan& plan) { return !a.suit(plan.rows) || !b.suit(plan.columns); });
   const auto feed_for = [&](const Plan& plan) {
     return Feed::fit(whole, rounded->group, plan.rows, std::gcd(kPieceColumns, plan.columns),
                      room_beside_stages(plan, target), target.copy_engine);

@@ -26,7 +26,8 @@ double cycles(const Plan& plan, const ProductSize& size, const Target& target) {
   // A lone group leaves the unit idle between its products.
   const double stall = plan.row_threads == 1 ? 1.25 : 1;
   const double area = plan.rows * summed_columns(plan);
-  const double loaded = plan.rows + static_cast<double>(plan.columns) / plan.cluster;
+  // It also waits for its neighbour in a cluster longer than their shared loads save.
+  const double loaded = plan.rows + static_cast<double>(plan.columns) / (plan.row_threads == 1 ? 1 : plan.cluster);
   const double loading =
       plan.rows / elements_per_cycle(size.k) + (loaded - plan.rows) / elements_per_cycle(size.n - plan.fringe);
   // Narrow tiles read `a` from shared memory more often for each product.
@@ -86,7 +87,7 @@ Plans plans_for_groups(const ProductSize& size, const MatrixRow& row, const Targ
     for (int columns = groups > 2 ? row.max_n - panel : row.max_n; columns >= panel; columns -= panel) {
       offer(groups, columns, 0);
       const auto rest = static_cast<int>(size.n % columns);
-      if (rest > 0 && rest <= kFringeColumns && columns < std::min<std::int64_t>(size.n, row.max_n))
+      if (size.joined && rest > 0 && rest <= kFringeColumns && columns < std::min<std::int64_t>(size.n, row.max_n))
         offer(groups, columns, rest);
     }
   }
@@ -111,7 +112,7 @@ Share cheapest_share(const ProductSize& size, const MatrixRow& row, const Target
     // The partial sums on their way in again, and out as far as products do not hide that.
     const double overhead = cycles_of_pass(6.0 * static_cast<double>(stack * size.m * size.n), target);
     if (overhead > least) break;
-    const double total = overhead + cost({stack, size.m, size.n, share});
+    const double total = overhead + cost({stack, size.m, size.n, share, size.joined});
     if (total < least) best = {share, least = total};
   }
   return best;

@@ -9,6 +9,7 @@ struct ProductSize {
   std::int64_t m;
   std::int64_t n;
   std::int64_t k;
+  bool joined = false;  ///< `b` is joined side by side from tensors, of which the last may be a fringe.
 
   [[nodiscard]] std::int64_t tiles(const Plan& plan) const {
     return stack * divide_up(m, std::int64_t{plan.rows} * plan.cluster) * plan.cluster *

@@ -237,7 +237,10 @@ std::vector<CudaCase> cuda_cases() {
        [] { return Nodes{ops::linear(input(0, kBF16, {271, 224}), input(1, kBF16, {65, 224}), {})}; },
        {"wgmma"}},
       {"ProductWithAFringe",
-       [] { return Nodes{ops::matmul(input(0, kBF16, {6144, 4096}), input(1, kBF16, {4096, 776}))}; },
+       [] {
+         const Node joined = ops::concat("concat", {input(1, kBF16, {4096, 768}), input(2, kBF16, {4096, 8})}, 1);
+         return Nodes{ops::matmul(input(0, kBF16, {6144, 4096}), joined)};
+       },
        {"m64n200k16"}},
       {"Attention128", [=] { return attention(index(4096), 128, kBF16); }, pipeline},
       {"Attention64", [=] { return attention(index(4096), 64, kBF16); }, pipeline},

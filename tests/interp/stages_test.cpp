@@ -188,6 +188,7 @@ std::vector<Case> contraction_cases() {
   };
   const Node deep = joined(shape({40, 200}), 1, input(0, {40, 128}, kBf16), input(1, {40, 72}, kBf16));
   const Node wide = joined(shape({24, 328}), 1, input(1, {24, 256}, kBf16), input(2, {24, 72}, kBf16));
+  const Node fringed = joined(shape({328, 264}), 1, input(1, {328, 256}, kBf16), input(2, {328, 8}, kBf16));
   return {
       {"matmul", {product(37, 29, 70, DType::Float32)}},
       {"matmul_float64", {product(kRows, 17, 33, DType::Float64)}},
@@ -205,7 +206,14 @@ std::vector<Case> contraction_cases() {
       {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
       {"matmul_with_a_fed_residual", {rounded(248, 1288, 88) + input(2, {248, 88})}, {"sm_90a"}, {}, 1, "fed=1"},
       {"matmul_with_two_fed_matrices", {narrow(gated + input(3, {376, 88}), kBf16)}, {"sm_90a"}, {}, 1, "fed=1"},
-      {"matmul_with_a_fringe", {rounded(264, 328, 72) + input(2, {264, 72})}, {"sm_90a"}, {}, 1, "fringe=8"},
+      {"matmul_with_a_fringe",
+       {matmul(input(0, {72, 328}, kBf16), fringed)},
+       {"sm_90a"},
+       {},
+       2,
+       "fringe=8",
+       {},
+       "2 parts"},
       {"matmul_joined_along_the_sum",
        {matmul(deep, input(2, {200, 48}, kBf16))},
        {"sm_90a"},

@@ -115,8 +115,7 @@ def test_an_epilogue_runs_among_the_products_of_the_next_tile(gpu, depth, residu
     [
         ((264,), 264, "192x192x64.*band=4$"),
         ((264,), 264, "192x128x64.*cluster=2 band=2$"),
-        ((200,), 200, "192x192x64.*band=4 fringe=8"),
-        ((136,), 131, "128x128x64.*cluster=2.*fringe=3"),
+        ((256, 8), 259, "128x128x64.*cluster=2.*fringe=3"),
         ((256, 8), 264, " tile=64x64x64.*fringe=8"),
         ((768, 8), 776, "192x192x64.*fringe=8"),
     ],
@@ -128,7 +127,7 @@ def test_three_groups_share_a_tile_and_a_fringe_needs_none(gpu, widths, columns,
     tensors = [x.round() for x in drawn(*shapes, dtype=torch.bfloat16)]
 
     def layer(library, a, other, *parts):
-        return a @ library.concat(parts, axis=1)[:, :columns] + other
+        return a @ library.concat([*parts[:-1], parts[-1][:, : columns - sum(widths[:-1])]], axis=1) + other
 
     function, inputs = pel.jit(lambda *x: layer(pel, *x)), on(gpu, tensors)
     pel._core._choose_plans(
