@@ -182,7 +182,7 @@ std::vector<Case> contraction_cases() {
   };
   const Node linear = matmul(input(0, {kRows, 72}, kBf16), transposed(input(1, {136, 72}, kBf16)));
   const auto rounded = [&](Extent m, Extent k, Extent n) { return widen(product(m, k, n, kBf16)); };
-  const Node gated = rounded(376, 200, 88) * widen(input(2, {376, 88}, kBf16));
+  const Node gated = rounded(264, 200, 72) * widen(input(2, {264, 72}, kBf16));
   const auto joined = [](const Nodes& to, std::int64_t axis, const Node& a, const Node& b) {
     return Node(Op::Concat, a.type(), {ir::tuple(to), a, b}, axis);
   };
@@ -204,8 +204,8 @@ std::vector<Case> contraction_cases() {
       {"matmul_int8", {product(40, 144, 48, DType::Int8)}, {"sm_80"}, {}, 0, "mma.sync"},
       {"matmul_in_clusters", {product(500, 328, 504, kBf16)}, {"sm_90a"}, {}, 2, "cluster=2"},
       {"matmul_in_bands", {product(2200, 8, 264, kBf16)}, {"sm_90a"}, {}, 6, "wgmma"},
-      {"matmul_with_a_fed_residual", {rounded(248, 1288, 88) + input(2, {248, 88})}, {"sm_90a"}, {}, 1, "fed=1"},
-      {"matmul_with_two_fed_matrices", {narrow(gated + input(3, {376, 88}), kBf16)}, {"sm_90a"}, {}, 1, "fed=1"},
+      {"matmul_with_a_fed_residual", {rounded(392, 1288, 72) + input(2, {392, 72})}, {"sm_90a"}, {}, 1, "fed=1"},
+      {"matmul_with_two_fed_matrices", {narrow(gated + input(3, {264, 72}), kBf16)}, {"sm_90a"}, {}, 1, "fed=1"},
       {"matmul_with_a_fringe",
        {matmul(input(0, {72, 328}, kBf16), fringed)},
        {"sm_90a"},
